@@ -37,8 +37,8 @@ def _tile(block: int, per_thread: int = PER_THREAD, stages: int = 1) -> Tiling:
     return Tiling(rows, block, min(max(rows * block // (32 * per_thread), 4), 16), stages)
 
 
-def _stages(tile_bytes: int, arch: Architecture, most: int = 3) -> int:
-    return min(most, 1 + (arch.shared_bytes - SHARED_RESERVE) // tile_bytes)
+def _stages(tile_bytes: int, arch: Architecture) -> int:
+    return min(3, 1 + (arch.shared_bytes - SHARED_RESERVE) // tile_bytes)
 
 
 def norm(width: int) -> Tiling:
@@ -69,7 +69,7 @@ def elementwise(width: int) -> Tiling:
 
 def softmax(width: int, itemsize: int, arch: Architecture) -> Tiling:
     if width > WIDEST_SOFTMAX:
-        return _tile(8192, stages=_stages(8192 * itemsize, arch, most=4))
+        return Tiling(1, WIDEST_SOFTMAX, warps=32)  # one stage: cp.async would drop the cache hints
     # An SM holds only one of the widest rows, so it must fetch the next while it works on this.
     block = _covering(width)
     return _tile(block, stages=_stages(block * itemsize, arch) if block == WIDEST_SOFTMAX else 1)

@@ -58,10 +58,11 @@ def _pointers(operand, shape, rows, cols):
 
 @triton.jit
 @no_type_check
-def load(operand, shape, rows, cols, OTHER: tl.constexpr = 0.0, skip=0):
+def load(operand, shape, rows, cols, OTHER: tl.constexpr = 0.0, skip=0, EVICT: tl.constexpr = None):
     """A tile in fp32, with OTHER beyond the edges. Rows begin after `skip` columns."""
     pointers = _pointers(operand, shape, rows, skip + cols)
-    return tl.load(pointers, _inside(shape, rows, cols), other=OTHER).to(tl.float32)
+    inside = _inside(shape, rows, cols)
+    return tl.load(pointers, inside, other=OTHER, eviction_policy=EVICT).to(tl.float32)
 
 
 @triton.jit

@@ -63,24 +63,24 @@ def softmax(x, y, shape, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.con
 
 @triton.jit
 @no_type_check
-def softmax_wide(x, y, shape, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    _, width = sizes(shape)
-    rows, cols = tile(tl.program_id(0), ROWS, BLOCK)
+def softmax_wide(x, y, shape, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """Persistent, one to an SM: with more rows under way, L2 would lose them between the passes."""
+    n_rows, width = sizes(shape)
     pieces = tl.cdiv(width, BLOCK)
+    for index in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
+        rows, cols = tile(index, ROWS, BLOCK)
+        peak, total = tl.full((ROWS, 1), MASKED, tl.float32), tl.zeros((ROWS, 1), tl.float32)
+        for step in range(pieces):
+            piece = load(x, shape, rows, step * BLOCK + cols, MASKED, EVICT="evict_last")
+            new_peak = tl.maximum(peak, tl.max(piece, 1, keep_dims=True))
+            total = total * _exp_below(peak, new_peak) + row_sum(_exp_below(piece, new_peak))
+            peak = new_peak
+        share = _reciprocal(total)
 
-    peak = tl.full((ROWS, 1), MASKED, tl.float32)
-    sums = tl.zeros((ROWS, BLOCK), tl.float32)  # by column: threads add them up only at the end
-    for index in tl.range(pieces, num_stages=STAGES):
-        piece = load(x, shape, rows, index * BLOCK + cols, MASKED)
-        new_peak = tl.maximum(peak, tl.max(piece, 1, keep_dims=True))
-        sums = sums * _exp_below(peak, new_peak) + _exp_below(piece, new_peak)
-        peak = new_peak
-    share = _reciprocal(row_sum(sums))
-
-    for index in tl.range(pieces, num_stages=STAGES):
-        place = (pieces - 1 - index) * BLOCK + cols
-        weights = _exp_below(load(x, shape, rows, place), peak)
-        store(y, shape, rows, place, weights * share, "evict_first")  # L2 is better spent on x
+        for step in range(pieces):
+            place = (pieces - 1 - step) * BLOCK + cols
+            weights = _exp_below(load(x, shape, rows, place, EVICT="evict_first"), peak)
+            store(y, shape, rows, place, weights * share, "evict_first")  # L2 is better spent on x
 
 
 @triton.jit
@@ -121,7 +121,8 @@ def prepare(*operands: Tensor, backward: bool = False) -> launch.Launcher:
     grid, wide = (tiling.row_tiles(count_rows(x)),), width > tiling.block
     if backward:
         return launcher(softmax_gradient, grid, operands, wide, tiling=tiling)
+    persistent = (min(*grid, arch.sms),)
     if wide:
-        return launcher(softmax_wide, grid, operands, tiling.stages, tiling=tiling)
-    grid = (min(*grid, arch.sms),) if tiling.stages > 1 else grid
+        return launcher(softmax_wide, persistent, operands, tiling=tiling)
+    grid = persistent if tiling.stages > 1 else grid
     return launcher(softmax, grid, operands, tiling.stages, tiling=tiling)
