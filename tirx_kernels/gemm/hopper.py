@@ -14,12 +14,9 @@ import torch
 from torch import Tensor
 
 from tirx_kernels import launch
+from tirx_kernels.gemm.hopper_loops import MainLoop, piece
 from tirx_kernels.gemm.tilings import Order, Plan, Tiling
 from tirx_kernels.tirx_lite import HAND_SYNCHRONISED, Epilogue, Ring, Roles, TileScheduler
-
-
-def piece(index: Any, size: int) -> slice:
-    return slice(index * size, index * size + size)
 
 
 @functools.cache
@@ -55,21 +52,10 @@ def build(
     def consume(C, a_shared, b_shared, ring, tiles, k_steps):
         acc = T.alloc_fragment((tile.m, tile.n), "float32")
         epilogue = Epilogue(tile.m, tile.n, out_dtype, roles)
+        loop = MainLoop(ring, a_shared, b_shared, transpose_a, transpose_b)
         for wave in T.serial(tiles.waves):
             split, row, col = tiles.locate(wave)
-            for k in T.serial(k_steps):
-                step = wave * k_steps + k
-                slot = ring.slot(step)
-                ring.wait(step)
-                T.wgmma_gemm(
-                    a_shared[slot, :, :], b_shared[slot, :, :], acc, transpose_a, transpose_b,
-                    policy=T.GemmWarpPolicy.FullRow, clear_accum=k == 0,
-                )  # fmt: skip
-                T.wait_wgmma(1)  # this product stays in flight; the one before it is done
-                if k > 0:
-                    ring.release(step - 1)
-            T.wait_wgmma(0)
-            ring.release((wave + 1) * k_steps - 1)
+            loop.accumulate(acc, wave * k_steps, k_steps)
             # The splits of K lie side by side in C.
             epilogue.store(acc, C, row * tile.m, (split * tiles.cols + col) * tile.n)
         epilogue.drain()

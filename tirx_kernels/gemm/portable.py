@@ -12,12 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from tirx_kernels import launch
+from tirx_kernels.gemm.tile_order import locate
 from tirx_kernels.gemm.tilings import Order, Plan
 
 
 @triton.jit
 @no_type_check
-def _view(ptr, rows, cols, n_rows, n_cols, row_stride, col_stride, ORDER: tl.constexpr):
+def view(ptr, rows, cols, n_rows, n_cols, row_stride, col_stride, ORDER: tl.constexpr):
     """Pointers to the elements (rows, cols) of a matrix, and that matrix's sizes.
 
     ORDER "row" or "col" promises that the contiguous size and the other stride are whole
@@ -44,17 +45,13 @@ def gemm_portable(
     """Program (tile, split) sums `k_steps` steps of K. Splits lie side by side in `c`."""
     tile, split = tl.program_id(0), tl.program_id(1)
     tile_rows, tile_cols = (M - 1) // BLOCK_M + 1, (N - 1) // BLOCK_N + 1
-
-    # Walk down a band of tile rows before moving right, so that neighbours share B in L2.
-    top = tile // (BAND * tile_cols) * BAND
-    height = tl.minimum(BAND, tile_rows - top)
-    place = tile - top * tile_cols
-    rows = (top + place % height) * BLOCK_M + tl.arange(0, BLOCK_M)
-    cols = place // height * BLOCK_N + tl.arange(0, BLOCK_N)
+    row, col = locate(tile, tile_rows, tile_cols, BAND)
+    rows = row * BLOCK_M + tl.arange(0, BLOCK_M)
+    cols = col * BLOCK_N + tl.arange(0, BLOCK_N)
     depth = (split * k_steps).to(K.dtype) * BLOCK_K + tl.arange(0, BLOCK_K)
 
-    a_ptrs, a_rows, a_cols = _view(a, rows, depth, M, K, a_row_stride, a_col_stride, A_ORDER)
-    b_ptrs, b_rows, b_cols = _view(b, depth, cols, K, N, b_row_stride, b_col_stride, B_ORDER)
+    a_ptrs, a_rows, a_cols = view(a, rows, depth, M, K, a_row_stride, a_col_stride, A_ORDER)
+    b_ptrs, b_rows, b_cols = view(b, depth, cols, K, N, b_row_stride, b_col_stride, B_ORDER)
     a_step = BLOCK_K * tl.cast(a_col_stride, tl.int64)
     b_step = BLOCK_K * tl.cast(b_row_stride, tl.int64)
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -67,7 +64,7 @@ def gemm_portable(
         depth += BLOCK_K
 
     c += split * tile_cols * BLOCK_N
-    c_ptrs, c_rows, c_cols = _view(c, rows, cols, M, N, c_row_stride, c_col_stride, C_ORDER)
+    c_ptrs, c_rows, c_cols = view(c, rows, cols, M, N, c_row_stride, c_col_stride, C_ORDER)
     inside = (rows < c_rows)[:, None] & (cols < c_cols)[None, :]
     tl.store(c_ptrs, acc.to(c.dtype.element_ty), inside)
 
