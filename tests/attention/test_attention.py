@@ -53,7 +53,7 @@ def require_right(inputs, upstream, function=attention, **options):
         Expectation(truth, yardstick, x.dtype, noise=2e-6, uneven_rows=True)
         for truth, yardstick, x in zip(truths, yardsticks, ours, strict=True)
     ]
-    battery.require_close("the result", ours, expected)
+    battery.require_close("the result", ours, battery.Expected(expected))
 
 
 def test_the_reference_agrees_with_pytorch(monkeypatch):
@@ -83,10 +83,10 @@ def test_the_yardstick_rejects_a_slightly_wrong_kernel(direction, slip):
     operator = operators()["attention" if direction == "forward" else "attention_bwd"]
     case = getattr(EVERY_OPTION, direction)()
     inputs = case.inputs(random_draw("cpu", 0))
-    expected = battery.expect(operator, case, inputs)
+    expected = battery.expect(operator, case, inputs).parts
     wrong = battery.expect(operator, dataclasses.replace(case, options=case.options | slip), inputs)
     assert expected[0].compare(expected[0].yardstick).passed
-    assert not expected[0].compare(wrong[0].yardstick).passed
+    assert not expected[0].compare(wrong.parts[0].yardstick).passed
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -75,22 +75,35 @@ def _references(
         yield functools.partial(case.bind(operator.reference), **more), wide
 
 
-def expect(operator: Operator, case: Case, inputs: Inputs) -> list[Expectation]:
+@dataclasses.dataclass(frozen=True)
+class Expected:
+    """What each result must be near to, once all are in canonical form."""
+
+    parts: Sequence[Expectation]
+    canonical: Callable[[list[Tensor]], list[Tensor]] = list
+
+
+def expect(operator: Operator, case: Case, inputs: Inputs) -> Expected:
+    def canonical(results: list[Tensor]) -> list[Tensor]:
+        return case.bind(operator.canonical)(results, *inputs) if operator.canonical else results
+
     truths, yardsticks = (
-        call_on_copies(reference, case, wide)
+        canonical(call_on_copies(reference, case, wide))
         for reference, wide in _references(operator, case, inputs)
     )
     dtypes = case.dtypes or [inputs[0].dtype] * len(truths)
     noise = case.bind(operator.noise)(*inputs) if operator.noise else 0.0
     parts = zip(truths, yardsticks, dtypes, strict=True)
-    return [Expectation(*each, noise, operator.rounds_operands) for each in parts]
+    uneven = operator.rounds_operands
+    return Expected([Expectation(*each, noise, uneven) for each in parts], canonical)
 
 
-def require_close(what: str, results: Sequence[Tensor], expected: Sequence[Expectation]) -> float:
-    if len(results) != len(expected):
-        raise Failure(f"{what} has {len(results)} tensors, not {len(expected)}")
+def require_close(what: str, results: list[Tensor], expected: Expected) -> float:
+    results = expected.canonical(results)
+    if len(results) != len(expected.parts):
+        raise Failure(f"{what} has {len(results)} tensors, not {len(expected.parts)}")
     excess = 0.0
-    for index, (result, expectation) in enumerate(zip(results, expected, strict=True)):
+    for index, (result, expectation) in enumerate(zip(results, expected.parts, strict=True)):
         part = f"part {index} of {what}" if len(results) > 1 else what
         if result.shape != expectation.truth.shape:
             raise Failure(f"{part} has shape {result.shape}, not {expectation.truth.shape}")
@@ -116,9 +129,10 @@ def check(operator: Operator, case: Case, arch: Architecture, device: str, seed:
         expected = expect(operator, case, inputs)
         excess = require_close("the result", results, expected)
         if "out" in inspect.signature(operator.function).parameters and len(results) == 1:
-            _check_out(function, inputs, expected[0])
+            _check_out(function, inputs, results[0], expected)
         if device != "cpu" and operator.repeatable:
-            if not all(map(same_bits, results, call_on_copies(function, case, inputs))):
+            again = call_on_copies(function, case, inputs)
+            if not all(map(same_bits, expected.canonical(results), expected.canonical(again))):
                 raise Failure("a second call gave other bits")
         if case.gradients:
             upstream = random_draw(device, seed + 1)(results[0].shape, results[0].dtype)
@@ -132,12 +146,14 @@ def check(operator: Operator, case: Case, arch: Architecture, device: str, seed:
     return excess
 
 
-def _check_out(function: Callable[..., Result], inputs: Inputs, expectation: Expectation) -> None:
-    shape = expectation.truth.shape
+def _check_out(
+    function: Callable[..., Result], inputs: Inputs, like: Tensor, expected: Expected
+) -> None:
+    shape = like.shape
     strides = torch.empty(*shape[:-1], shape[-1] + OUT_PADDING, device="meta").stride()
-    out = Guarded(shape, strides, expectation.dtype, inputs[0].device)
+    out = Guarded(shape, strides, like.dtype, inputs[0].device)
     function(*inputs, out=out.tensor)
-    require_close("out", [out.tensor], [expectation])
+    require_close("out", [out.tensor], expected)
     if not out.intact():
         raise Failure("memory around out was written")
 
@@ -170,7 +186,8 @@ def _check_gradients(operator: Operator, case: Case, inputs: Inputs, upstream: T
         noise = 2.0**-24 * max(upstream.shape) ** 0.5 * float(truth.square().mean().sqrt())
         dtype = inputs[index].dtype
         expectation = Expectation(truth, yardstick, dtype, noise, operator.rounds_operands)
-        excess = max(excess, require_close(f"the gradient of input {index}", [got], [expectation]))
+        what = f"the gradient of input {index}"
+        excess = max(excess, require_close(what, [got], Expected([expectation])))
     return excess
 
 
@@ -188,7 +205,7 @@ class _OwnCalls(TorchDispatchMode):
 
 
 def _check_compiled(
-    function: Callable[..., Result], case: Case, inputs: Inputs, expected: list[Expectation]
+    function: Callable[..., Result], case: Case, inputs: Inputs, expected: Expected
 ) -> None:
     leaves = _leaves(case, inputs)
     with _OwnCalls() as own:

@@ -84,6 +84,9 @@ class Operator:
     # The reference takes `operands=dtype`, and then rounds to it what tensor cores must be fed.
     rounds_operands: bool = False
     repeatable: bool = True  # the same inputs give the same bits
+    # (results, *inputs, **options): a list of results that is the same for all right answers, such
+    # as one with ties put in order, or with zeros where the operator may leave anything.
+    canonical: Callable[..., list[Tensor]] | None = None
 
     @property
     def summary(self) -> str:
