@@ -1,0 +1,171 @@
+"""The narrow formats, as pieces for Triton kernels. They match `reference.py` bit for bit.
+
+Codes travel as uint8, since Triton has no e4m3 type for cards that lack the conversion. `NATIVE`,
+which is `has_e4m3(arch)`, chooses between that instruction and arithmetic with the same result.
+Encoders take fp32, round to nearest even and saturate. Quotients use `tl.div_rn`, because a
+GPU's `/` may be two units off in the last place.
+"""
+
+from typing import no_type_check
+
+import triton
+import triton.language as tl
+
+from tirx_kernels.toolchain import Architecture
+
+E4M3_MAX = tl.constexpr(448.0)
+E2M1_MAX = tl.constexpr(6.0)
+FP32_MAX = tl.constexpr(3.4028234663852886e38)
+ROUNDER = tl.constexpr(2.0**23)  # added to a small number, leaves the nearest integer in the bits
+
+
+def has_e4m3(arch: Architecture) -> bool:
+    return arch.capability >= 89
+
+
+@triton.jit
+@no_type_check
+def _bits(x):
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+@no_type_check
+def _float(bits):
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+@no_type_check
+def amax(x, axis: tl.constexpr):
+    """max|x| of fp32. Magnitudes sort as their bits do, where NaN wins; a float max skips it."""
+    return _float(tl.max(_bits(x) & 0x7FFFFFFF, axis))
+
+
+@triton.jit
+@no_type_check
+def encode_e4m3(x, NATIVE: tl.constexpr):
+    if NATIVE:
+        codes = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        size = tl.minimum(tl.abs(x), E4M3_MAX)
+        exponent = tl.maximum(_bits(size) >> 23, 127 - 6)  # subnormals step as 2^-6 does
+        # Beside a number 2^20 times as large, fp32 keeps three bits: the adder does the rounding.
+        steps = _bits(size + _float((exponent + 20) << 23)) & 31
+        codes = ((exponent - (127 - 6)) << 3) + steps | (_bits(x) >> 24) & 0x80
+        codes = tl.where((_bits(x) & 0x7FFFFFFF) > 0x7F800000, 0x7F, codes).to(tl.uint8)
+    return codes
+
+
+@triton.jit
+@no_type_check
+def decode_e4m3(codes, NATIVE: tl.constexpr):
+    """uint8 to fp16, which holds every value exactly."""
+    if NATIVE:
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        wide = codes.to(tl.uint16)
+        # In fp16's fields, a code is its value over 2^8, the difference of the exponents' biases.
+        fields = tl.where((wide & 0x7F) == 0x7F, 0x7E00, (wide & 0x80) << 8 | (wide & 0x7F) << 7)
+        values = fields.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+    return values
+
+
+@triton.jit
+@no_type_check
+def encode_e2m1(x):
+    """One code in each uint8. There is no code for NaN, which saturates.
+
+    Codes rise by 2 a unit up to 2, by 1 up to 4, and by 1/2 up to 6: the least of three lines.
+    Each is one multiply-add that also rounds, and no card before Blackwell has a cheaper way.
+    """
+    size = tl.abs(x)
+    steep, middle, flat = size * 2.0 + ROUNDER, size + (ROUNDER + 2), size * 0.5 + (ROUNDER + 4)
+    code = tl.minimum(tl.minimum(steep, middle), tl.minimum(flat, ROUNDER + 7))
+    return (_bits(code) | (_bits(x) >> 28) & 8).to(tl.uint8)
+
+
+@triton.jit
+@no_type_check
+def decode_e2m1(codes):
+    """The low nibble of each uint8 to fp16, in whose fields a code is its value over 2^14."""
+    wide = codes.to(tl.uint16)
+    return ((wide & 8) << 12 | (wide & 7) << 9).to(tl.float16, bitcast=True) * 16384.0
+
+
+@triton.jit
+@no_type_check
+def pack_e2m1(codes):
+    """Codes [rows, K] to bytes [rows, K/2], the even element in the low nibble."""
+    even, odd = tl.split(tl.reshape(codes, (codes.shape[0], codes.shape[1] // 2, 2)))
+    return even | odd << 4
+
+
+@triton.jit
+@no_type_check
+def unpack_e2m1(packed):
+    """Bytes [rows, K/2] to fp16 values [rows, K]."""
+    pairs = tl.join(decode_e2m1(packed), decode_e2m1(packed >> 4))
+    return tl.reshape(pairs, (packed.shape[0], packed.shape[1] * 2))
+
+
+@triton.jit
+@no_type_check
+def encode_ue8m0(scale):
+    """Round up to a power of two, from 2^-127 to 2^127. NaN has the byte 255."""
+    bits = _bits(scale) & 0x7FFFFFFF
+    exponent = (tl.minimum(bits, 254 << 23) + 0x7FFFFF) >> 23  # any fraction carries
+    exponent = tl.where(bits <= 1 << 22, 0, exponent)  # 2^-127 is subnormal
+    return tl.where(bits > 0x7F800000, 255, exponent).to(tl.uint8)
+
+
+@triton.jit
+@no_type_check
+def decode_ue8m0(scales):
+    """uint8 to fp32. One more bit makes 2^-127 of the byte 0, and NaN of 255."""
+    bits = scales.to(tl.int32) << 23
+    return _float(tl.where((scales == 0) | (scales == 255), bits | 1 << 22, bits))
+
+
+@triton.jit
+@no_type_check
+def fp8_block_scale(block_amax, UE8M0: tl.constexpr):
+    """(the fp32 scale, the factor that takes the block's values to e4m3's range)."""
+    scale = tl.div_rn(tl.where(block_amax < 1e-4, 1e-4, block_amax), E4M3_MAX)
+    if UE8M0:
+        scale = decode_ue8m0(encode_ue8m0(scale))
+    return scale, tl.div_rn(1.0, scale)
+
+
+@triton.jit
+@no_type_check
+def mx_scale(block_amax, LARGEST: tl.constexpr):
+    """(the ue8m0 scale, the factor) for codes that reach `LARGEST`: E4M3_MAX or E2M1_MAX."""
+    scale = encode_ue8m0(tl.div_rn(block_amax, LARGEST))
+    return scale, decode_ue8m0(254 - scale)
+
+
+@triton.jit
+@no_type_check
+def finite_quotient(x, y):
+    """x / y for a factor, which must stay finite to keep a zero from becoming NaN."""
+    quotient = tl.div_rn(x, y)
+    return tl.where(quotient > FP32_MAX, FP32_MAX, quotient)
+
+
+@triton.jit
+@no_type_check
+def nvfp4_scale(block_amax, global_scale, NATIVE: tl.constexpr):
+    """(the e4m3 scale as uint8, the factor)."""
+    scale = encode_e4m3(global_scale * (block_amax * (1 / E2M1_MAX)), NATIVE)
+    rounded = decode_e4m3(scale, NATIVE).to(tl.float32)
+    factor = finite_quotient(1.0, rounded * tl.div_rn(1.0, global_scale))
+    return scale, tl.where(rounded == 0, 0.0, factor)
+
+
+@triton.jit
+@no_type_check
+def offset_128x4(row, column, n_columns):
+    """Where scale (row, column) lies in a matrix of `n_columns` scales a row."""
+    tile = row // 128 * ((n_columns + 3) // 4) + column // 4
+    return tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
