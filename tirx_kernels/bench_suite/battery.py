@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -204,6 +205,11 @@ class _OwnCalls(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def _allclose(x: Tensor, y: Tensor, *args: Any, **kwargs: Any) -> bool:
+    """opcheck asks `torch.allclose` whether an input has changed, and that cannot take FP8."""
+    return same_bits(x, y) if x.itemsize == 1 else bool(x.isclose(y, *args, **kwargs).all())
+
+
 def _check_compiled(
     function: Callable[..., Result], case: Case, inputs: Inputs, expected: Expected
 ) -> None:
@@ -213,7 +219,8 @@ def _check_compiled(
     if not own.calls:
         raise Failure("no registered operator was called")
     for registered, arguments in own.calls:
-        torch.library.opcheck(registered, arguments, **OPCHECK_TOLERANCE)
+        with patch("torch.allclose", _allclose):
+            torch.library.opcheck(registered, arguments, **OPCHECK_TOLERANCE)
     torch.compiler.reset()
     backend = "inductor" if inputs[0].is_cuda else "aot_eager"  # spares a CPU the C++ compiler
     compiled = torch.compile(function, fullgraph=True, backend=backend)

@@ -7,7 +7,7 @@ from tirx_kernels.tirx_lite.epilogue import Epilogue
 from tirx_kernels.tirx_lite.outbox import Outbox
 from tirx_kernels.tirx_lite.ring import Ring
 from tirx_kernels.tirx_lite.roles import HAND_SYNCHRONISED, WARP, WARPGROUP, Roles
-from tirx_kernels.tirx_lite.scheduler import TileScheduler
+from tirx_kernels.tirx_lite.scheduler import TileScheduler, place_in_bands
 from tirx_kernels.tirx_lite.threads import PER_THREAD, per_thread
 
 __all__ = [
@@ -21,4 +21,5 @@ __all__ = [
     "Roles",
     "TileScheduler",
     "per_thread",
+    "place_in_bands",
 ]

@@ -1,8 +1,10 @@
 """Write an accumulator out through shared memory, without waiting for it to arrive."""
 
+from collections.abc import Sequence
+
 import tilelang.language as T
 from tvm.script.ir_builder import IRBuilder
-from tvm.tirx import Buffer, PrimExpr
+from tvm.tirx import Buffer, BufferRegion, PrimExpr
 
 from tirx_kernels.tirx_lite.roles import Roles
 
@@ -25,22 +27,24 @@ class Epilogue:
             raise ValueError(f"a tile of {cols} columns is no even number of {self.width}-strips")
         self.staging = IRBuilder.name("staging", T.alloc_shared((2, rows, self.width), dtype))
 
-    def store(self, acc: Buffer, out: Buffer, row: PrimExpr, col: PrimExpr) -> None:
-        """Store `acc` with its corner at `out[row, col]`. All consumers must call this."""
+    def store(
+        self, acc: Buffer, out: Buffer, row: PrimExpr, col: PrimExpr, batch: Sequence[PrimExpr] = ()
+    ) -> None:
+        """Store `acc` with its corner at `out[*batch, row, col]`. All consumers must call this."""
         for strip in range(self.strips):  # unrolled here: registers cannot be indexed at run time
-            self._store_strip(acc, out, row, col, strip * self.width, strip % 2)
+            left = strip * self.width
+            target = out[*batch, row : row + self.rows, col + left : col + left + self.width]
+            self._store_strip(acc, target, left, strip % 2)
 
     @T.inline
-    def _store_strip(
-        self, acc: Buffer, out: Buffer, row: PrimExpr, col: PrimExpr, left: int, turn: int
-    ) -> None:
+    def _store_strip(self, acc: Buffer, target: BufferRegion, left: int, turn: int) -> None:
         right = left + self.width
         T.tma_store_wait(1)  # the store before last has finished reading this buffer
         T.sync_threads(CONSUMER_BARRIER, self.roles.consumers)
         T.copy(acc[:, left:right], self.staging[turn, :, :])
         T.fence_proxy_async()  # TMA does not see ordinary stores without it
         T.sync_threads(CONSUMER_BARRIER, self.roles.consumers)
-        T.tma_copy(self.staging[turn, :, :], out[row : row + self.rows, col + left : col + right])
+        T.tma_copy(self.staging[turn, :, :], target)
 
     def drain(self) -> PrimExpr:
         """Wait for the last stores: shared memory must outlive them."""

@@ -4,11 +4,21 @@ import tilelang.language as T
 from tvm.tirx import PrimExpr
 
 
+@T.macro
+def place_in_bands(
+    place: PrimExpr, rows: PrimExpr, cols: PrimExpr, band: int
+) -> tuple[PrimExpr, PrimExpr]:
+    """The row and column of tile `place`, numbered down a band of `band` rows and then across."""
+    top = T.alloc_var("int32", init=T.truncdiv(place, band * cols) * band)
+    height, within = T.min(band, rows - top), place - top * cols
+    col = T.alloc_var("int32", init=T.truncdiv(within, height))
+    return top + within - col * height, col
+
+
 class TileScheduler:
     """Deals `splits` grids of `rows` x `cols` tiles to the blocks, one wave after another.
 
-    Tiles are numbered down a band of `band` rows, then across. The tiles of one wave so cover a
-    squarish patch, and share their operands in L2.
+    Numbered in bands, the tiles of one wave cover a squarish patch, and share operands in L2.
     """
 
     def __init__(
@@ -26,8 +36,5 @@ class TileScheduler:
         place = T.alloc_var("int32", init=wave * self.blocks + self.block)
         split = T.alloc_var("int32", init=T.truncdiv(place, self.rows * self.cols))
         place -= split * self.rows * self.cols
-        top = T.alloc_var("int32", init=T.truncdiv(place, self.band * self.cols) * self.band)
-        place -= top * self.cols
-        height = T.min(self.band, self.rows - top)
-        col = T.alloc_var("int32", init=T.truncdiv(place, height))
-        return split, top + place - col * height, col
+        row, col = place_in_bands(place, self.rows, self.cols, self.band)
+        return split, row, col
