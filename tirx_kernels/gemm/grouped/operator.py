@@ -66,7 +66,7 @@ def grouped_gemm(
     - `ends` [G], for `a` [M, K] and `b` [G, N, K]: group g's rows end at `ends[g]`, and start at
       `ends[g - 1]` rounded up to 128. They give `a[rows] @ b[g].T` in a result [M, N].
     - `ids` [M]: the same, but each row names its group, and -1 marks padding.
-    - `masked_m` [G], for `a` [G, M, K]: the first `masked_m[g]` rows count. The result is [G, M, N].
+    - `masked_m` [G], for `a` [G, M, K]: the first `masked_m[g]` rows count, in a result [G, M, N].
     - `k_ends` [G], like `ends`, for `a` [R, M] and `b` [R, N]: the result [G, M, N], fp32 by
       default, holds `a[rows].T @ b[rows]`. This is the gradient of the other forms' `b`.
 
