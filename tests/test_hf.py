@@ -146,6 +146,23 @@ def test_patch_keeps_the_weights_and_launches_our_kernels():
     assert len(launches) == len(report.changed)
 
 
+def test_a_mixture_of_experts_moves_and_keeps_its_balancing_loss():
+    """Every token takes both experts, so that no near tie can send the three different ways."""
+    sizes = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    models = three_of(build("qwen3_moe", **sizes, experts_implementation="eager"))
+    report = hf.patch(models[0])
+    assert set(report.left) == {"model.embed_tokens", "model.rotary_emb"}
+    assert {"route", "moe_experts"} < set(report.changed.values())
+    ids = tokens(1, 8)
+    with torch.no_grad():
+        outputs = [model(ids, output_router_logits=True) for model in models]
+    assert_no_worse(*(output.logits for output in outputs))
+    assert_no_worse(*(output.router_logits[0] for output in outputs))
+    assert float(outputs[0].aux_loss) == pytest.approx(float(outputs[2].aux_loss), rel=0.01)
+    left = hf.patch(build("qwen3_moe", **sizes, hidden_act="gelu")).left
+    assert "SiLU" in left["model.layers.0.mlp.experts"]
+
+
 def test_what_might_differ_is_left_alone_and_reported():
     class Adapted(nn.Linear):
         pass

@@ -2,8 +2,10 @@
 
 import torch
 from torch import Tensor, nn
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
 from tirx_kernels.gemm import linear
+from tirx_kernels.moe import moe_experts, route, router_logits
 from tirx_kernels.norm import act_and_mul, rmsnorm
 
 
@@ -45,3 +47,20 @@ class GatedMLP(nn.Module):
         gated = act_and_mul(self.gate_proj(x), self.activation, up=self.up_proj(x))
         y: Tensor = self.down_proj(gated)
         return y
+
+
+class Router(Qwen3MoeTopKRouter):
+    """Transformers finds the logits for its balancing loss by looking for the stock class."""
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits = router_logits(autocast(hidden_states).flatten(0, -2), autocast(self.weight))
+        return logits, *route(logits, self.top_k, renormalize=self.norm_topk_prob)
+
+
+class Experts(nn.Module):
+    gate_up_proj: Tensor
+    down_proj: Tensor
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x, w1, w2 = map(autocast, (hidden_states, self.gate_up_proj, self.down_proj))
+        return moe_experts(x, top_k_index, top_k_weights, w1, w2).to(hidden_states.dtype)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function
 
-MODEL_TYPES = ("llama", "qwen2", "qwen3")
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 ADVICE = 'model.set_attn_implementation("sdpa") goes back to an attention that can'
 
 

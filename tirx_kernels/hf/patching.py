@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, activations
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, LlamaRMSNorm
 from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention, Qwen2MLP, Qwen2RMSNorm
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention, Qwen3MLP, Qwen3RMSNorm
+from transformers.models.qwen3_moe import modeling_qwen3_moe as moe
 
 from tirx_kernels.hf import layers
 from tirx_kernels.hf.attend import attend
@@ -19,9 +20,11 @@ from tirx_kernels.hf.masks import MODEL_TYPES, describe
 
 IMPLEMENTATION = "tirx"
 HALVES = (torch.bfloat16, torch.float16)
-ATTENTIONS = (LlamaAttention, Qwen2Attention, Qwen3Attention)
-NORMS = (LlamaRMSNorm, Qwen2RMSNorm, Qwen3RMSNorm, layers.RMSNorm)
-MLPS = (LlamaMLP, Qwen2MLP, Qwen3MLP, layers.GatedMLP)
+ATTENTIONS = (LlamaAttention, Qwen2Attention, Qwen3Attention, moe.Qwen3MoeAttention)
+NORMS = (LlamaRMSNorm, Qwen2RMSNorm, Qwen3RMSNorm, moe.Qwen3MoeRMSNorm, layers.RMSNorm)
+MLPS = (LlamaMLP, Qwen2MLP, Qwen3MLP, moe.Qwen3MoeMLP, layers.GatedMLP)
+ROUTERS = (moe.Qwen3MoeTopKRouter, layers.Router)
+EXPERTS = (moe.Qwen3MoeExperts, layers.Experts)
 LINEARS = (nn.Linear, layers.Linear)
 ACTIVATIONS = {
     nn.SiLU: "silu",
@@ -49,7 +52,7 @@ class Report:
 
 
 def patch(model: nn.Module) -> Report:
-    """Move a Llama, Qwen2 or Qwen3 onto our attention, norms, activations and `linear`, in place.
+    """Move a Llama, Qwen2, Qwen3 or Qwen3-MoE onto the library's kernels, in place.
 
     Parameters, hooks and `state_dict` keys stay as they are. Whatever might compute something else
     than the stock module is left alone, and the report says why. A second call changes nothing.
@@ -70,6 +73,16 @@ def patch(model: nn.Module) -> Report:
         elif isinstance(module, NORMS) or role.endswith("norm"):
             operator, new_class = "rmsnorm", layers.RMSNorm
             reason = _not_stock(module, NORMS) or _odd_weights(module)
+        elif isinstance(module, ROUTERS):
+            operator, new_class = "route", layers.Router
+            reason = (
+                _not_stock(module, ROUTERS) or _odd_weights(module) or _odd_dtype(module, HALVES)
+            )
+        elif isinstance(module, EXPERTS) or role == "experts":
+            operator, new_class = "moe_experts", layers.Experts
+            reason = _not_stock(module, EXPERTS) or _odd_weights(module) or _odd_experts(module)
+        elif isinstance(module, moe.Qwen3MoeSparseMoeBlock):
+            continue  # it only calls its router and its experts
         elif isinstance(module, MLPS) or role == "mlp":
             operator, new_class = "act_and_mul", layers.GatedMLP
             reason = _not_stock(module, MLPS) or _odd_activation(module)
@@ -141,6 +154,12 @@ def _odd_activation(mlp: nn.Module) -> str | None:
     ):
         return "its activation has hooks, which a fused kernel would never call"
     return _odd_dtype(mlp, (*HALVES, torch.float32))
+
+
+def _odd_experts(experts: Any) -> str | None:
+    if ACTIVATIONS.get(type(experts.act_fn)) != "silu":
+        return f"moe_experts computes SiLU, not {type(experts.act_fn).__name__}"
+    return _odd_activation(experts) or _odd_dtype(experts, HALVES)
 
 
 def _odd_attention(layer: Any) -> str | None:

@@ -1,0 +1,114 @@
+"""Move rows from token order into a plan's order, and sum them back.
+
+Both directions gather: every row of a result has one writer, so neither needs an atomic or zeroed
+memory, and each is the other's gradient.
+"""
+
+from collections.abc import Sequence
+from typing import no_type_check
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tirx_kernels import launch
+
+TILE = 1024  # elements of a program: 16 bytes of bf16 for each of 128 threads
+
+
+@triton.jit
+@no_type_check
+def _own_tile(width, ROWS: tl.constexpr, COLS: tl.constexpr):
+    pieces, tile = tl.cdiv(width, COLS), tl.program_id(0)
+    rows = (tile // pieces).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    return rows, (tile % pieces).to(tl.int64) * COLS + tl.arange(0, COLS)[None, :]
+
+
+@triton.jit
+@no_type_check
+def _gather(x, strides, height, width, rows, cols):
+    """In fp32, with zeros for rows that do not exist."""
+    ptrs = x + rows.to(tl.int64) * strides[0] + tl.cast(cols, tl.int64) * strides[1]
+    return tl.load(ptrs, (rows >= 0) & (rows < height) & (cols < width), 0.0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["M", "R"])
+@no_type_check
+def permute(
+    x, tokens, rows, weights, y, M, R, width, strides, weights_strides,
+    K: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    """y[row] = x[tokens[row]], times that pair's weight if there are any."""
+    row, cols = _own_tile(width, ROWS, COLS)
+    token = tl.load(tokens + row, row < R, -1).to(tl.int64)
+    values = _gather(x, strides, M, width, token, cols)
+    if weights is not None:
+        weight = tl.zeros((ROWS, 1), tl.float32)
+        for j in tl.static_range(K):
+            mine = tl.load(rows + token * K + j, (token >= 0) & (token < M), -1) == row
+            weight += tl.where(mine, _gather(weights, weights_strides, M, K, token, j), 0.0)
+        values *= weight
+    tl.store(y + row * width + cols, values, (row < R) & (cols < width))
+
+
+@triton.jit(do_not_specialize=["M", "R"])
+@no_type_check
+def combine(
+    z, rows, weights, y, M, R, width, strides, weights_strides, scale,
+    K: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    """y[token] = scale · Σ_j weights[token, j] · z[rows[token, j]], in the order of j."""
+    token, cols = _own_tile(width, ROWS, COLS)
+    total = tl.zeros((ROWS, COLS), tl.float32)
+    for j in tl.static_range(K):  # unrolled, so that all K loads are in flight together
+        row = tl.load(rows + token * K + j, token < M, -1)
+        values = _gather(z, strides, R, width, row, cols)
+        if weights is not None:
+            values *= tl.where(row >= 0, _gather(weights, weights_strides, M, K, token, j), 0.0)
+        total += values
+    tl.store(y + token * width + cols, total * scale, (token < M) & (cols < width))
+
+
+@triton.jit(do_not_specialize=["M", "R"])
+@no_type_check
+def weights_gradient(
+    z, rows, dy, dweights, M, R, width, strides, dy_strides,
+    K: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    """dweights[token, j] = dy[token] · z[rows[token, j]]."""
+    pair, cols = _own_tile(1, ROWS, COLS)
+    token, total = pair // K, tl.zeros((ROWS, COLS), tl.float32)
+    row = tl.load(rows + pair, token < M, -1)
+    for _ in range(tl.cdiv(width, COLS)):
+        upstream = _gather(dy, dy_strides, M, width, token, cols)
+        total += upstream * _gather(z, strides, R, width, row, cols)
+        cols += COLS
+    tl.store(dweights + pair, tl.where(row >= 0, tl.sum(total, 1, keep_dims=True), 0.0), token < M)
+
+
+def _launcher(
+    kernel: object, shape: Sequence[int], rows: Tensor, z: Tensor, *scalars: object
+) -> launch.Launcher:
+    """Cover `shape` with tiles. Narrow rows share a program. `z` is in the plan's order."""
+    cols = min(triton.next_power_of_2(max(z.shape[1], 16)), TILE)
+    grid = (launch.ceil_div(shape[0], TILE // cols) * launch.ceil_div(shape[1], cols),)
+    m, k = rows.shape
+    return launch.triton_launcher(kernel, grid, m, *z.shape, *scalars, k, TILE // cols, cols)
+
+
+def prepare_permute(
+    x: Tensor, tokens: Tensor, rows: Tensor, weights: Tensor | None, y: Tensor
+) -> launch.Launcher:
+    strides = None if weights is None else weights.stride()
+    return _launcher(permute, y.shape, rows, y, x.stride(), strides)
+
+
+def prepare_combine(
+    z: Tensor, rows: Tensor, weights: Tensor | None, y: Tensor, scale: float
+) -> launch.Launcher:
+    strides = None if weights is None else weights.stride()
+    return _launcher(combine, y.shape, rows, z, z.stride(), strides, scale)
+
+
+def prepare_gradient(z: Tensor, rows: Tensor, dy: Tensor, dweights: Tensor) -> launch.Launcher:
+    return _launcher(weights_gradient, (rows.numel(), 1), rows, z, z.stride(), dy.stride())

@@ -1,0 +1,49 @@
+"""The tiles of the experts' products. A plan is aligned to their height, so both share it."""
+
+from dataclasses import dataclass
+
+from tirx_kernels.toolchain import Architecture
+
+ALIGN = 128  # what `grouped_gemm` asks of a plan
+FP8_BLOCK = 128
+RUN = 64  # `moe_gather_swiglu` finds up and gate in alternating runs of so many weight rows
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int  # tokens
+    cols: int  # rows of the expert's weights
+    depth: int
+    stages: int
+    warps: int
+    tail: int = 0  # a group's last tile shrinks to this height, if no more rows are left
+
+
+STREAM = Tiling(16, 64, 128, stages=4, warps=4)
+MIDDLE = Tiling(64, 128, 64, stages=3, warps=4)
+LARGE = Tiling(128, 128, 64, stages=3, warps=8)
+WIDE = Tiling(128, 256, 64, stages=4, warps=8, tail=32)  # needs 192 KB
+UNALIGNED = 32  # the depth for operands that take an address, and so a register, per element
+
+FP8_STREAM = Tiling(16, 64, FP8_BLOCK, stages=5, warps=4)
+FP8_SHALLOW = Tiling(16, 256, FP8_BLOCK, stages=1, warps=4)  # one step of K: nothing to overlap
+FP8_MIDDLE = Tiling(64, 128, FP8_BLOCK, stages=3, warps=8)
+
+
+def height(pairs: int, experts: int, fp8: bool) -> int:
+    """Enough for most experts' tokens in one tile, so that their weights are read once."""
+    if pairs <= 12 * experts:
+        return 16
+    return 64 if fp8 or pairs <= 48 * experts else ALIGN
+
+
+def tiling(rows: int, depth: int, fp8: bool, aligned: bool, arch: Architecture) -> Tiling:
+    if fp8 and not aligned:
+        return Tiling(rows, 64, FP8_BLOCK, stages=1, warps=8)
+    if fp8:
+        return FP8_MIDDLE if rows > 16 else FP8_STREAM if depth > FP8_BLOCK else FP8_SHALLOW
+    if not aligned:
+        return Tiling(rows, 64, UNALIGNED, stages=2, warps=8)
+    if rows < ALIGN:
+        return MIDDLE if rows > 16 else STREAM
+    return WIDE if arch.capability == 90 else LARGE
