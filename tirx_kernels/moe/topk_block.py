@@ -1,0 +1,110 @@
+"""Top-k by one program to a row, which holds all the candidates in registers.
+
+It searches for the k-th largest key by bisection: a step is one comparison for each key and one
+sum, and touches no memory.
+
+A long row is first cut into groups of neighbours. The k largest entries lie in the k groups with
+the largest maxima, so one pass by the whole card and two small selections do. For 512 of 32768 in
+groups of 8, each selection sees 4096 keys, whatever the data.
+"""
+
+from typing import no_type_check
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tirx_kernels import launch
+from tirx_kernels.launch import ceil_div
+from tirx_kernels.moe.topk_keys import ABSENT, from_keys, length_of, load_keys, store_winners
+from tirx_kernels.moe.topk_tilings import WARPS, block_for
+
+MAXIMA_BLOCK = 4096  # entries that a program reduces: all its loads are in flight at once
+
+
+@triton.jit
+@no_type_check
+def _threshold(keys, k, BINADE: tl.constexpr):
+    """A key that parts the k largest from the rest, and how many that equal it may be taken."""
+    low, high = tl.full((), ABSENT + 1, tl.uint32), tl.max(keys, 0).to(tl.uint32)
+    # Most keys stand for tiny or huge floats, so look near the maximum first, then ever farther.
+    step = tl.full((), BINADE, tl.uint32)
+    above = 0
+    while low < high:  # k or more keys reach `low`, and `above` of them exceed `high`
+        step = tl.minimum(2 * step, (high - low) // 2)
+        probe = high - step
+        count = tl.sum((keys >= probe).to(tl.int32), 0)
+        low = tl.where(count >= k, probe, low)
+        high = tl.where(count > k, high, probe - 1)  # a count of exactly k ends the search
+        above = tl.where(count < k, count, above)
+    return low, k - above
+
+
+@triton.jit(do_not_specialize=["k"])
+@no_type_check
+def topk_select(
+    x, lengths, groups, top_values, top_indices, k, width, row_stride, col_stride,
+    GROUP: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Select from a whole row, or from those of its groups that `groups` [rows, k] lists."""
+    row = tl.program_id(0).to(tl.int64)
+    length = length_of(lengths, row, width)
+    cols = tl.arange(0, BLOCK)
+    if groups is not None:
+        slots = cols // GROUP
+        listed = slots < tl.minimum(k, tl.cdiv(length, GROUP))
+        group = tl.load(groups + row * k + slots, listed, other=tl.cdiv(width, GROUP))
+        cols = tl.max_contiguous(tl.multiple_of(group * GROUP + cols % GROUP, GROUP), GROUP)
+    values, keys = load_keys(x + row * row_stride, cols, col_stride, width, length)
+    threshold, ties = _threshold(keys, tl.minimum(k, length), 1 << values.dtype.fp_mantissa_width)
+    if top_values is not None:
+        top_values += row * k
+    store_winners(top_values, top_indices + row * k, values, cols, keys, threshold, ties)
+
+
+@triton.jit(do_not_specialize=["pieces"])
+@no_type_check
+def topk_maxima(
+    x, lengths, maxima, pieces, n_groups, width, row_stride, col_stride,
+    GROUP: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A group past the row's end gets -inf. It comes last, so it also loses every tie."""
+    row, piece = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces
+    group = piece * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
+    cols = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    length = length_of(lengths, row, width)
+    values, keys = load_keys(x + row * row_stride, cols, col_stride, width, length)
+    largest = from_keys(tl.max(keys, 1).to(tl.uint32), values.dtype)
+    largest = tl.where(group * GROUP < length, largest, float("-inf"))
+    tl.store(maxima + row * n_groups + group, largest, group < n_groups)
+
+
+def _selector(
+    rows: int, width: int, strides: tuple[int, ...], k: int, group: int
+) -> launch.Launcher:
+    block = block_for(width if group == 1 else k * group)
+    return launch.triton_launcher(
+        topk_select, (rows,), k, width, *strides, group, block, num_warps=WARPS[block]
+    )
+
+
+def prepare(x: Tensor, k: int, group: int) -> launch.Launcher:
+    """The launcher takes `x`, `lengths`, and the values and indices to fill."""
+    rows, width = x.shape
+    select = _selector(rows, width, x.stride(), k, group)
+    if group == 1:
+        return lambda x, lengths, values, indices: select(x, lengths, None, values, indices)
+
+    n_groups, pieces = ceil_div(width, 16 * group) * 16, ceil_div(width, MAXIMA_BLOCK)
+    find_maxima = launch.triton_launcher(
+        topk_maxima, (rows * pieces,), pieces, n_groups, width, *x.stride(), group, MAXIMA_BLOCK
+    )
+    select_groups = _selector(rows, n_groups, (n_groups, 1), k, 1)
+
+    def by_groups(x: Tensor, lengths: Tensor | None, values: Tensor, indices: Tensor) -> None:
+        maxima, groups = x.new_empty((rows, n_groups)), indices.new_empty((rows, k))
+        find_maxima(x, lengths, maxima)
+        select_groups(maxima, None, None, None, groups)
+        select(x, lengths, groups, values, indices)
+
+    return by_groups
