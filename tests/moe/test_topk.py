@@ -1,13 +1,15 @@
+import contextlib
+
 import pytest
 import torch
 
 from tirx_kernels import sim, toolchain
-from tirx_kernels.moe import topk, topk_paged, topk_ragged, topk_tilings
+from tirx_kernels.moe import topk, topk_block, topk_paged, topk_ragged
 from tirx_kernels.moe import topk_reference as reference
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # A width and k for each way of selecting, and the kernel that tells it.
-WAYS = [(50, 20, "topk_select"), (5000, 30, "topk_maxima"), (16500, 2100, "topk_count")]
+WAYS = [(50, 20, "topk_select"), (9000, 30, "topk_maxima"), (16500, 2100, "topk_count")]
 
 
 def int32(values):
@@ -93,15 +95,16 @@ def test_a_long_row_is_read_little_more_than_once():
     x = torch.randn(1, 32768)
     with sim.simulate() as records:
         topk(x, 512)
-    assert x.nbytes < sum(record.bytes_read for record in records) < 1.4 * x.nbytes
+    # An eighth each for the maxima, the chosen groups and their numbers; and the winners.
+    assert x.nbytes < sum(record.bytes_read for record in records) < 1.5 * x.nbytes
 
 
-def test_every_chosen_grouping_fits_a_program():
-    for width in (1, 4097, 16384, 16385, 131073, 524288, 1 << 21, (1 << 21) + 1):
-        for k in (1, 128, 129, 512, 513, 2048, 2049):
-            if group := topk_tilings.group_for(width, k):
-                keys = max(-(-width // group), k * group * (group > 1))
-                assert keys <= max(topk_tilings.WARPS)
+def test_groups_of_groups():
+    x = torch.randn(1, 3000, device=DEVICE).mul(2).round()
+    values, indices = x.new_empty(1, 5), int32([[0] * 5])
+    with contextlib.nullcontext() if x.is_cuda else sim.simulate():
+        topk_block.prepare(x, 5, (16, 8))(x, None, values, indices)
+    torch.testing.assert_close((values, indices), reference.topk(x, 5))
 
 
 @pytest.mark.gpu

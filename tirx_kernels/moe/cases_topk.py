@@ -86,7 +86,7 @@ TESTS = (
     case(0, 8, 2),
     case(2, 8, 0, sort=True),
     # By the maxima of groups.
-    case(2, 5001, 30, "bf16", "misaligned", sort=True),
+    case(2, 9001, 30, "bf16", "misaligned", sort=True),
     case(1, 20000, 100, scores="tied"),
     # By bytes.
     case(1, 16500, 2100, "bf16"),
@@ -94,7 +94,7 @@ TESTS = (
     case(70001, 130, 8, "bf16", sort=True, gpu_only=True),
     case(300, 16001, 5000, "fp16", sort=True, gpu_only=True),
     case(64, 32768, 512, scores="ascending", sort=True, gpu_only=True),
-    case(3, 1 << 21, 50, gpu_only=True),
+    case(3, 1 << 23, 50, gpu_only=True),
     case(3, 3000001, 70001, scores="tied", sort=True, gpu_only=True),
     case(2, 100000, 100000, gpu_only=True),
 )
@@ -124,7 +124,7 @@ OPERATORS = (
         "topk_ragged", "moe", topk_ragged, reference.topk_ragged, _compiled(_torch_ragged),
         tests=(
             transform_case(3, 20, 24, "offsets"),
-            transform_case(3, 5001, 30, "offsets"),
+            transform_case(3, 9001, 30, "offsets"),
             transform_case(40, 100000, 4096, "offsets", gpu_only=True, thorough=True),
         ),
         benchmarks=(Benchmark("fp32", [transform_case(*LONG[0], "offsets")], target=1.0),),

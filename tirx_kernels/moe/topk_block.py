@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tirx_kernels import launch
 from tirx_kernels.launch import ceil_div
-from tirx_kernels.moe.topk_keys import ABSENT, from_keys, length_of, load_keys, store_winners
+from tirx_kernels.moe.topk_keys import ABSENT, from_keys, length_of, list_winners, load_keys
 from tirx_kernels.moe.topk_tilings import WARPS, block_for
 
 MAXIMA_BLOCK = 4096  # entries that a program reduces: all its loads are in flight at once
@@ -49,17 +49,32 @@ def topk_select(
     """Select from a whole row, or from those of its groups that `groups` [rows, k] lists."""
     row = tl.program_id(0).to(tl.int64)
     length = length_of(lengths, row, width)
-    cols = tl.arange(0, BLOCK)
+    x, top_indices = x + row * row_stride, top_indices + row * k
+    places = tl.arange(0, BLOCK)
+    cols = places
     if groups is not None:
-        slots = cols // GROUP
-        listed = slots < tl.minimum(k, tl.cdiv(length, GROUP))
-        group = tl.load(groups + row * k + slots, listed, other=tl.cdiv(width, GROUP))
-        cols = tl.max_contiguous(tl.multiple_of(group * GROUP + cols % GROUP, GROUP), GROUP)
-    values, keys = load_keys(x + row * row_stride, cols, col_stride, width, length)
-    threshold, ties = _threshold(keys, tl.minimum(k, length), 1 << values.dtype.fp_mantissa_width)
-    if top_values is not None:
-        top_values += row * k
-    store_winners(top_values, top_indices + row * k, values, cols, keys, threshold, ties)
+        groups += row * k
+        listed = places // GROUP < tl.minimum(k, tl.cdiv(length, GROUP))
+        group = tl.load(groups + places // GROUP, listed, other=tl.cdiv(width, GROUP))
+        cols = tl.max_contiguous(tl.multiple_of(group * GROUP + places % GROUP, GROUP), GROUP)
+    _values, keys = load_keys(x, cols, col_stride, width, length)
+    count = tl.minimum(k, length)
+    threshold, ties = _threshold(keys, count, 1 << x.dtype.element_ty.fp_mantissa_width)
+    list_winners(top_indices, places, keys, threshold, ties)
+
+    # Reading the few winners again is cheaper than keeping every column and value in registers.
+    if groups is not None or top_values is not None:
+        for first in range(0, count, BLOCK // 8):
+            slots = first + tl.arange(0, BLOCK // 8)
+            tl.debug_barrier()  # other threads wrote these slots
+            winners = tl.load(top_indices + slots, slots < count, other=0)
+            if groups is not None:
+                winners = tl.load(groups + winners // GROUP) * GROUP + winners % GROUP
+                tl.debug_barrier()
+                tl.store(top_indices + slots, winners, slots < count)
+            if top_values is not None:
+                top = tl.load(x + winners.to(tl.int64) * col_stride, slots < count)
+                tl.store(top_values + row * k + slots, top, slots < count)
 
 
 @triton.jit(do_not_specialize=["pieces"])
@@ -79,32 +94,30 @@ def topk_maxima(
     tl.store(maxima + row * n_groups + group, largest, group < n_groups)
 
 
-def _selector(
-    rows: int, width: int, strides: tuple[int, ...], k: int, group: int
-) -> launch.Launcher:
-    block = block_for(width if group == 1 else k * group)
-    return launch.triton_launcher(
-        topk_select, (rows,), k, width, *strides, group, block, num_warps=WARPS[block]
+def prepare(x: Tensor, k: int, group_sizes: tuple[int, ...]) -> launch.Launcher:
+    """The launcher takes `x`, `lengths`, and the values and indices to fill.
+
+    Selecting the best groups is a top-k too, which may use the next size of group in its turn.
+    """
+    (rows, width), group = x.shape, group_sizes[0] if group_sizes else 1
+    block = block_for(k * group if group_sizes else width)
+    select = launch.triton_launcher(
+        topk_select, (rows,), k, width, *x.stride(), group, block, num_warps=WARPS[block]
     )
-
-
-def prepare(x: Tensor, k: int, group: int) -> launch.Launcher:
-    """The launcher takes `x`, `lengths`, and the values and indices to fill."""
-    rows, width = x.shape
-    select = _selector(rows, width, x.stride(), k, group)
-    if group == 1:
+    if not group_sizes:
         return lambda x, lengths, values, indices: select(x, lengths, None, values, indices)
 
-    n_groups, pieces = ceil_div(width, 16 * group) * 16, ceil_div(width, MAXIMA_BLOCK)
+    n_groups = ceil_div(width, 16 * group) * 16  # rows of whole vectors
+    pieces = ceil_div(width, MAXIMA_BLOCK)
     find_maxima = launch.triton_launcher(
         topk_maxima, (rows * pieces,), pieces, n_groups, width, *x.stride(), group, MAXIMA_BLOCK
     )
-    select_groups = _selector(rows, n_groups, (n_groups, 1), k, 1)
+    select_groups = prepare(x.new_empty((rows, n_groups), device="meta"), k, group_sizes[1:])
 
     def by_groups(x: Tensor, lengths: Tensor | None, values: Tensor, indices: Tensor) -> None:
         maxima, groups = x.new_empty((rows, n_groups)), indices.new_empty((rows, k))
         find_maxima(x, lengths, maxima)
-        select_groups(maxima, None, None, None, groups)
+        select_groups(maxima, None, None, groups)
         select(x, lengths, groups, values, indices)
 
     return by_groups

@@ -52,8 +52,8 @@ def load_keys(x, cols, col_stride, width, length):
 
 @triton.jit
 @no_type_check
-def store_winners(top_values, top_indices, values, cols, keys, threshold, ties):
-    """Write, in order, what lies above `threshold` and the first `ties` entries that equal it.
+def list_winners(winners, places, keys, threshold, ties):
+    """List, in order, the places above `threshold` and the first `ties` that equal it.
 
     A prefix sum gives each its slot. Atomics would too, but in another order on every run.
     """
@@ -62,6 +62,5 @@ def store_winners(top_values, top_indices, values, cols, keys, threshold, ties):
     above, equal = before & 0xFFFF, before >> 16
     slots = above + tl.minimum(equal, ties)
     wins = (keys > threshold) | (keys == threshold) & (equal < ties)
-    tl.store(top_indices + slots, cols, wins)
-    if top_values is not None:
-        tl.store(top_values + slots, values, wins)
+    tl.store(winners + slots, places, wins)
+    return slots, wins

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tirx_kernels import launch
-from tirx_kernels.moe.topk_tilings import group_for
+from tirx_kernels.moe.topk_tilings import group_sizes
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_WIDTH = 2**31 - 2**16  # indices are int32, and so are those of a block that overhangs the row
@@ -100,8 +100,8 @@ def _select(
     (rows, width), k = x.shape, indices.shape[1]
     if rows == 0 or width == 0 or k == 0:
         return lambda *tensors: None
-    group = group_for(width, k)
-    select = topk_radix.prepare(x, k) if group is None else topk_block.prepare(x, k, group)
+    sizes = group_sizes(width, k)
+    select = topk_radix.prepare(x, k) if sizes is None else topk_block.prepare(x, k, sizes)
     return topk_sort.prepare(rows, k, select) if sort and k > 1 else select
 
 

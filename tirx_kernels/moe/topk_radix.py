@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tirx_kernels import launch
-from tirx_kernels.moe.topk_keys import ABSENT, length_of, load_keys, store_winners
+from tirx_kernels.moe.topk_keys import ABSENT, length_of, list_winners, load_keys
 
 PIECE = 4096  # entries to a program
 BINS = tl.constexpr(256)
@@ -79,9 +79,9 @@ def topk_collect(
         equal += tl.sum(tl.load(pairs + 1, others < piece, other=0), 0)
     equal = tl.minimum(equal, ties)
     start = row * k + above + equal
+    slots, wins = list_winners(top_indices + start, cols, keys, threshold, ties - equal)
     if top_values is not None:
-        top_values += start
-    store_winners(top_values, top_indices + start, values, cols, keys, threshold, ties - equal)
+        tl.store(top_values + start + slots, values, wins)
 
 
 def prepare(x: Tensor, k: int) -> launch.Launcher:

@@ -12,6 +12,7 @@ from tirx_kernels.sim.errors import Unsupported
 Array = NDArray[Any]
 
 _ALIASES = {"float8_e4m3": "float8_e4m3fn", "uint1": "bool", "tfloat32": "float32"}
+_ALIASES["custom[tfloat32]"] = "float32"  # how TileLang prints it
 
 
 @functools.cache

@@ -15,14 +15,16 @@ from torch import Tensor
 
 from tirx_kernels import launch
 from tirx_kernels.gemm.emulated.methods import Method
-from tirx_kernels.gemm.hopper import piece
+from tirx_kernels.gemm.hopper_loops import piece
 from tirx_kernels.tirx_lite import HAND_SYNCHRONISED, Epilogue, Ring, Roles, TileScheduler
 
 
 @functools.cache
 def build(method: Method) -> Any:
     M, N, K, a_rows, b_rows, ldc = T.dynamic("M, N, K, a_rows, b_rows, ldc")
-    tile, parts, dtype = method.hopper, method.parts, method.dtype
+    tile, parts = method.hopper, method.parts
+    # wgmma wants TF32 by its name, and TileLang lets an fp32 tensor pass for it.
+    dtype = T.tfloat32 if method.dtype == torch.float32 else method.dtype
     roles = Roles(warpgroups=tile.warps // 4)
 
     def fetch(operand: Any, shared: Any, tile_index: Any, k: Any, ring: Ring, step: Any) -> None:

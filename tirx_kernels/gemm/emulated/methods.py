@@ -23,13 +23,18 @@ class Method:
 
 
 METHODS = {
-    "bf16x6": Method(torch.bfloat16, 3, Tiling(128, 128, 32, stages=4, warps=8)),
+    "bf16x6": Method(torch.bfloat16, 3, Tiling(128, 128, 64, stages=2, warps=8)),
     "tf32x3": Method(torch.float32, 2, Tiling(128, 128, 32, stages=3, warps=8)),
     "bf16x3": Method(torch.bfloat16, 2, Tiling(128, 128, 64, stages=3, warps=8)),
 }
 
 
+def fills(tiling: Tiling, m: int, n: int, arch: Architecture) -> bool:
+    return tiling.tiles(m, n) >= arch.sms / 2
+
+
 def portable_tiling(m: int, n: int, method: Method, arch: Architecture) -> Tiling:
     depth = 64 // method.dtype.itemsize
-    large = Tiling(128, 128, depth, stages=3 if arch.shared_bytes >= 160 * 1024 else 2, warps=8)
-    return large if large.tiles(m, n) >= arch.sms / 2 else Tiling(64, 64, depth, stages=3, warps=4)
+    # wgmma reads the six tiles straight from shared memory. Elsewhere they need more room.
+    large = Tiling(128, 128 if arch.capability == 90 else 64, depth, stages=3, warps=8)
+    return large if fills(large, m, n, arch) else Tiling(64, 64, depth, stages=3, warps=4)

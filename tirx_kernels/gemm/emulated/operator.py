@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tirx_kernels import launch
 from tirx_kernels.gemm.dispatch import order_of
-from tirx_kernels.gemm.emulated.methods import METHODS, PADDING, Method, portable_tiling
+from tirx_kernels.gemm.emulated.methods import METHODS, PADDING, Method, fills, portable_tiling
 from tirx_kernels.launch import ceil_div
 
 
@@ -40,9 +40,9 @@ def gemm_emulated(
 
 def _prepare_product(c: Tensor, depth: int, method: Method) -> launch.Launcher:
     (m, n), arch = c.shape, launch.supported_target("gemm_emulated", "a", c)
-    fills = method.hopper.tiles(m, n) >= arch.sms / 2
     # TMA writes aligned rows, and takes 32-bit coordinates.
-    if arch.capability == 90 and fills and order_of(c) == "row" and max(m, n, depth) < 2**29:
+    addressable = order_of(c) == "row" and max(m, n, depth) < 2**29
+    if arch.capability == 90 and addressable and fills(method.hopper, m, n, arch):
         from tirx_kernels.gemm.emulated import hopper
 
         return hopper.prepare(c, method)
@@ -57,7 +57,7 @@ def _multiply(a: Tensor, b: Tensor, c: Tensor, *, method: Method) -> launch.Laun
     from tirx_kernels.gemm.emulated import split
 
     if c.numel() == 0 or a.shape[1] == 0:
-        return lambda a, b, c: c.zero_()  # type: ignore[return-value]
+        return lambda a, b, c: c.zero_()
     m, n, depth = (ceil_div(size, PADDING) * PADDING for size in (*c.shape, a.shape[1]))
     multiply_parts = _prepare_product(c, depth, method)
     split_a = split.prepare(a, method.parts, m, depth)
