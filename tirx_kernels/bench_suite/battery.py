@@ -215,12 +215,14 @@ def _check_compiled(
 ) -> None:
     leaves = _leaves(case, inputs)
     with _OwnCalls() as own:
-        call_on_copies(function, case, leaves)
+        results = call_on_copies(function, case, leaves)
+    fp8 = any(x.is_floating_point() and x.itemsize == 1 for x in results)
+    tolerance = {} if fp8 else OPCHECK_TOLERANCE  # PyTorch compares FP8 exactly or not at all
     if not own.calls:
         raise Failure("no registered operator was called")
     for registered, arguments in own.calls:
         with patch("torch.allclose", _allclose):
-            torch.library.opcheck(registered, arguments, **OPCHECK_TOLERANCE)
+            torch.library.opcheck(registered, arguments, **tolerance)
     torch.compiler.reset()
     backend = "inductor" if inputs[0].is_cuda else "aot_eager"  # spares a CPU the C++ compiler
     compiled = torch.compile(function, fullgraph=True, backend=backend)

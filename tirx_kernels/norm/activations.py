@@ -22,18 +22,11 @@ def act_and_mul(
     goes there and has no gradient.
     """
     arguments.check_rows("x", x)
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
-    if up is not None:
-        arguments.check_like("up", up, x)
-    elif x.shape[-1] % 2:
-        raise ValueError(
-            f"x must have an even width to hold gate and up, got shape {tuple(x.shape)}"
-        )
+    check_gate(x, up, activation)
     if out is None:
         y: Tensor = _act_and_mul(x, up, activation)
         return y
-    arguments.check_out(out, x, _product_shape(x, up))
+    arguments.check_out(out, x, product_shape(x, up))
     _act_and_mul_out(x, up, activation, out)
     return out
 
@@ -53,12 +46,23 @@ def softmax(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     return out
 
 
-def _product_shape(x: Tensor, up: Tensor | None) -> Sequence[int]:
+def check_gate(x: Tensor, up: Tensor | None, activation: str) -> None:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
+    if up is not None:
+        arguments.check_like("up", up, x)
+    elif x.shape[-1] % 2:
+        raise ValueError(
+            f"x must have an even width to hold gate and up, got shape {tuple(x.shape)}"
+        )
+
+
+def product_shape(x: Tensor, up: Tensor | None) -> Sequence[int]:
     return (*x.shape[:-1], x.shape[-1] // 2) if up is None else x.shape
 
 
 def _allocate_product(x: Tensor, up: Tensor | None, activation: str) -> Tensor:
-    return x.new_empty(_product_shape(x, up))
+    return x.new_empty(product_shape(x, up))
 
 
 def _run_act_and_mul(x: Tensor, up: Tensor | None, activation: str) -> Tensor:

@@ -10,22 +10,10 @@ from torch import Tensor
 
 from tirx_kernels.bench_suite.accuracy import FP32_ROUNDING
 from tirx_kernels.bench_suite.spec import Benchmark, Case, Copy, Draw, Operator, Peers, Result
-from tirx_kernels.norm import act_and_mul, layernorm, reference, rmsnorm, softmax
+from tirx_kernels.norm import act_and_mul, cases_quantised, layernorm, reference, rmsnorm, softmax
+from tirx_kernels.quant.cases import DTYPES, LAYOUTS, TARGET, Shape
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-TARGET = 0.90  # of a large copy's bandwidth
-
-Shape = Sequence[int]
 Maker = Callable[[Draw], Tensor]
-
-# Ways to lay out a tensor of shape `s`, given `make(*shape)` for a contiguous one.
-LAYOUTS: dict[str, Callable[[Callable[..., Tensor], Shape], Tensor]] = {
-    "dense": lambda make, s: make(*s),
-    "sliced": lambda make, s: make(*s[:-1], s[-1] + 24)[..., 8:-16],
-    "heads": lambda make, s: make(*s[:-2], s[-2] * 3 // 2, s[-1])[..., : s[-2], :],  # q of qkv
-    "misaligned": lambda make, s: make(math.prod(s) + 1)[1:].view(*s),
-    "reversed": lambda make, s: make(*s[::-1]).permute(*range(len(s))[::-1]),  # no axes merge
-}
 
 
 def _tensor(shape: Shape, dtype: str, lay: str = "dense") -> Maker:
@@ -207,4 +195,4 @@ SOFTMAX = _operator(
     small=(soft(32, 4096, peers=EAGER_SOFTMAX), soft(4113, 8192, peers=EAGER_SOFTMAX)),
 )
 
-OPERATORS = (RMSNORM, LAYERNORM, ACT_AND_MUL, SOFTMAX)
+OPERATORS = (RMSNORM, LAYERNORM, ACT_AND_MUL, SOFTMAX, *cases_quantised.OPERATORS)

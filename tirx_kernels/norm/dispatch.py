@@ -13,6 +13,8 @@ def _kernel(file: str) -> launch.Launcher:
     """Import a kernel, and with it Triton, only when a call first needs it."""
 
     def prepare(*tensors: Tensor | None, **options: Hashable) -> launch.Launcher:
+        assert tensors[0] is not None
+        launch.supported_target(file, "x", tensors[0])
         module = importlib.import_module(f"tirx_kernels.norm.kernels.{file}")
         launcher: launch.Launcher = module.prepare(*tensors, **options)
         return launcher
@@ -21,9 +23,11 @@ def _kernel(file: str) -> launch.Launcher:
 
 
 rmsnorm = _kernel("rmsnorm")
+rmsnorm_quant = _kernel("rmsnorm_quant")
 layernorm = _kernel("layernorm")
 norm_gradient = _kernel("norm_gradient")
 act_and_mul = _kernel("act_and_mul")
+act_and_mul_quant = _kernel("act_and_mul_quant")
 softmax = _kernel("softmax")
 
 

@@ -1,9 +1,12 @@
 """The operators in plain PyTorch, in whatever precision they are given."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from tirx_kernels.quant import reference as quant
 
 
 def rmsnorm(
@@ -59,3 +62,37 @@ def softmax(x: Tensor) -> Tensor:
     weights = (x - peak.masked_fill(peak == -math.inf, 0)).exp()
     total = weights.sum(-1, keepdim=True)
     return weights / total.masked_fill(total == 0, 1)
+
+
+def quantise(
+    y: Tensor,
+    format: str,
+    scale: Tensor | None = None,
+    global_scale: Tensor | None = None,
+    layout: str = "linear",
+) -> tuple[Tensor, ...]:
+    if format == "fp8":
+        assert scale is not None
+        return quant.encode_e4m3(y.float() / quant.per_matrix(scale, y.float())), scale.float()
+    if format == "fp8_1x128":
+        return quant.quant_fp8_block(y)
+    if format == "nvfp4":
+        return quant.quant_nvfp4(y, global_scale, layout=layout)
+    return quant.quant_mx(y, format, layout=layout)
+
+
+def rmsnorm_quant(
+    x: Tensor, weight: Tensor, format: str, eps: float = 1e-6, *, gemma: bool = False,
+    residual: Tensor | None = None, **options: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    results = rmsnorm(x, weight, eps, gemma=gemma, residual=residual)
+    y, *total = (results,) if isinstance(results, Tensor) else results
+    return *quantise(y, format, **options), *total
+
+
+def act_and_mul_quant(
+    x: Tensor, format: str, activation: str = "silu", *, up: Tensor | None = None,
+    masked_m: Tensor | None = None, **options: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Rows that `masked_m` leaves unspecified are computed like the others."""
+    return quantise(act_and_mul(x, activation, up=up), format, **options)

@@ -1,8 +1,6 @@
 """How much of a tensor one program takes. The number of rows has no say, so it costs no compile."""
 
-from dataclasses import dataclass
-
-from tirx_kernels.launch import ceil_div
+from tirx_kernels.quant.tilings import Tiling, covering
 from tirx_kernels.toolchain import Architecture
 
 SMALLEST_TILE = 2048  # elements: narrow rows share a program, or starting it would cost the most
@@ -12,24 +10,6 @@ WIDEST_SOFTMAX = 32768  # 64 in each of 512 threads: half of an SM's registers
 WIDEST_GRADIENT = 8192  # beside x and dy, a thread holds the weights and their gradients
 PIECE = 4096  # of a row that is too wide to hold
 SHARED_RESERVE = 4096  # bytes left for reductions across warps
-
-
-@dataclass(frozen=True)
-class Tiling:
-    rows: int
-    block: int  # columns; a wider row is walked in pieces
-    warps: int
-    stages: int = 1  # a loop asks for `stages - 1` tiles ahead, into shared memory
-
-    def row_tiles(self, n_rows: int) -> int:
-        return ceil_div(n_rows, self.rows)
-
-    def pieces(self, width: int) -> int:
-        return ceil_div(width, self.block)
-
-
-def _covering(width: int) -> int:
-    return 1 << max(width - 1, 0).bit_length()
 
 
 def _tile(block: int, per_thread: int = PER_THREAD, stages: int = 1) -> Tiling:
@@ -43,11 +23,11 @@ def _stages(tile_bytes: int, arch: Architecture) -> int:
 
 def norm(width: int) -> Tiling:
     """Few warps to a row make its reductions cheap, and let an SM hold more rows."""
-    return _tile(_covering(width) if width <= WIDEST_NORM else PIECE, 2 * PER_THREAD)
+    return _tile(covering(width) if width <= WIDEST_NORM else PIECE, 2 * PER_THREAD)
 
 
 def norm_gradient(width: int, itemsize: int, arch: Architecture) -> Tiling:
-    block = _covering(width) if width <= WIDEST_GRADIENT else PIECE
+    block = covering(width) if width <= WIDEST_GRADIENT else PIECE
     return _tile(block, stages=_stages(2 * max(block, SMALLEST_TILE) * itemsize, arch))
 
 
@@ -64,12 +44,12 @@ def partial_sums(width: int) -> Tiling:
 
 def elementwise(width: int) -> Tiling:
     """Short pieces, so that little of a row's last one hangs over the edge."""
-    return _tile(min(_covering(width), 1024))
+    return _tile(min(covering(width), 1024))
 
 
 def softmax(width: int, itemsize: int, arch: Architecture) -> Tiling:
     if width > WIDEST_SOFTMAX:
         return Tiling(1, WIDEST_SOFTMAX, warps=32)  # one stage: cp.async would drop the cache hints
     # An SM holds only one of the widest rows, so it must fetch the next while it works on this.
-    block = _covering(width)
+    block = covering(width)
     return _tile(block, stages=_stages(block * itemsize, arch) if block == WIDEST_SOFTMAX else 1)

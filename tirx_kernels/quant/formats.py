@@ -1,7 +1,9 @@
 """The narrow formats, as pieces for Triton kernels. They match `reference.py` bit for bit.
 
-Codes travel as uint8, since Triton has no e4m3 type for cards that lack the conversion. `NATIVE`,
-which is `has_e4m3(arch)`, chooses between that instruction and arithmetic with the same result.
+Codes travel as uint8, since Triton has no e4m3 type for cards that lack the conversion. `NATIVE`
+chooses between that instruction and arithmetic with the same result: pass `has_e4m3(arch)` to
+decode, and `encodes_e4m3(arch)` to encode.
+
 Encoders take fp32, round to nearest even and saturate. Quotients use `tl.div_rn`, because a
 GPU's `/` may be two units off in the last place.
 """
@@ -17,10 +19,16 @@ E4M3_MAX = tl.constexpr(448.0)
 E2M1_MAX = tl.constexpr(6.0)
 FP32_MAX = tl.constexpr(3.4028234663852886e38)
 ROUNDER = tl.constexpr(2.0**23)  # added to a small number, leaves the nearest integer in the bits
+ROUNDER_BITS, FOUR_BITS = tl.constexpr((127 + 23) << 23), tl.constexpr((127 + 2) << 23)
 
 
 def has_e4m3(arch: Architecture) -> bool:
     return arch.capability >= 89
+
+
+def encodes_e4m3(arch: Architecture) -> bool:
+    """On sm_89 Triton first cuts fp32 down to fp16, so values just above a tie round as ties."""
+    return arch.capability >= 90
 
 
 @triton.jit
@@ -40,6 +48,17 @@ def _float(bits):
 def amax(x, axis: tl.constexpr):
     """max|x| of fp32. Magnitudes sort as their bits do, where NaN wins; a float max skips it."""
     return _float(tl.max(_bits(x) & 0x7FFFFFFF, axis))
+
+
+@triton.jit
+@no_type_check
+def amax_of_blocks(blocks):
+    """`amax(blocks, 2)` in half the instructions: a pair's max takes both magnitudes for free."""
+    even, odd = tl.split(
+        tl.reshape(blocks, (blocks.shape[0], blocks.shape[1], blocks.shape[2] // 2, 2))
+    )
+    larger = tl.maximum(tl.abs(even), tl.abs(odd), propagate_nan=tl.PropagateNan.ALL)
+    return _float(tl.max(_bits(larger), 2))
 
 
 @triton.jit
@@ -79,10 +98,12 @@ def encode_e2m1(x):
     Codes rise by 2 a unit up to 2, by 1 up to 4, and by 1/2 up to 6: the least of three lines.
     Each is one multiply-add that also rounds, and no card before Blackwell has a cheaper way.
     """
-    size = tl.abs(x)
-    steep, middle, flat = size * 2.0 + ROUNDER, size + (ROUNDER + 2), size * 0.5 + (ROUNDER + 4)
-    code = tl.minimum(tl.minimum(steep, middle), tl.minimum(flat, ROUNDER + 7))
-    return (_bits(code) | (_bits(x) >> 28) & 8).to(tl.uint8)
+    size, zero = tl.abs(x), ROUNDER + 4  # the sign adds or takes 4
+    steep, middle, flat = size * 2.0 + zero, size + (zero + 2), size * 0.5 + (zero + 4)
+    # Hopper takes the least of three integers in one instruction, but only of two floats.
+    code = tl.minimum(tl.minimum(_bits(steep), _bits(middle)), _bits(flat))
+    code = _float(tl.minimum(code, ROUNDER_BITS + 4 + 7))
+    return _bits(code - _float(_bits(x) & -(1 << 31) | FOUR_BITS)).to(tl.uint8)
 
 
 @triton.jit
@@ -98,7 +119,7 @@ def decode_e2m1(codes):
 def pack_e2m1(codes):
     """Codes [rows, K] to bytes [rows, K/2], the even element in the low nibble."""
     even, odd = tl.split(tl.reshape(codes, (codes.shape[0], codes.shape[1] // 2, 2)))
-    return even | odd << 4
+    return even + odd * 16  # one multiply-add
 
 
 @triton.jit
@@ -141,16 +162,15 @@ def fp8_block_scale(block_amax, UE8M0: tl.constexpr):
 @no_type_check
 def mx_scale(block_amax, LARGEST: tl.constexpr):
     """(the ue8m0 scale, the factor) for codes that reach `LARGEST`: E4M3_MAX or E2M1_MAX."""
-    scale = encode_ue8m0(tl.div_rn(block_amax, LARGEST))
+    scale = encode_ue8m0(block_amax * (1 / LARGEST))  # for these two, the quotient's own power
     return scale, decode_ue8m0(254 - scale)
 
 
 @triton.jit
 @no_type_check
-def finite_quotient(x, y):
-    """x / y for a factor, which must stay finite to keep a zero from becoming NaN."""
-    quotient = tl.div_rn(x, y)
-    return tl.where(quotient > FP32_MAX, FP32_MAX, quotient)
+def finite(factor):
+    """An infinite factor would make NaN of a zero."""
+    return tl.minimum(factor, FP32_MAX, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -159,7 +179,7 @@ def nvfp4_scale(block_amax, global_scale, NATIVE: tl.constexpr):
     """(the e4m3 scale as uint8, the factor)."""
     scale = encode_e4m3(global_scale * (block_amax * (1 / E2M1_MAX)), NATIVE)
     rounded = decode_e4m3(scale, NATIVE).to(tl.float32)
-    factor = finite_quotient(1.0, rounded * tl.div_rn(1.0, global_scale))
+    factor = finite(tl.div_rn(1.0, rounded * tl.div_rn(1.0, global_scale)))
     return scale, tl.where(rounded == 0, 0.0, factor)
 
 

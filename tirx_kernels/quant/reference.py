@@ -12,6 +12,7 @@ from torch.nn import functional
 from tirx_kernels.launch import ceil_div
 
 E4M3 = torch.float8_e4m3fn
+PACKED_E2M1 = (torch.uint8, torch.float4_e2m1fn_x2)
 E4M3_MAX, E2M1_MAX = 448.0, 6.0
 FP32_MAX = torch.finfo(torch.float32).max
 MX_BLOCK, NVFP4_BLOCK = 32, 16
@@ -63,8 +64,8 @@ def swizzle_scales(scales: Tensor) -> Tensor:
 
 def unswizzle_scales(scales: Tensor, rows: int, columns: int) -> Tensor:
     shape = (*scales.shape[:-1], ceil_div(rows, 128), ceil_div(columns, 4), 32, 4, 4)
-    padded = scales.view(torch.uint8).reshape(shape).transpose(-4, -2).flatten(-2).flatten(-4, -2)
-    return padded[..., :rows, :columns].contiguous().view(scales.dtype)
+    padded = scales.reshape(shape).transpose(-4, -2).flatten(-2).flatten(-4, -2)
+    return padded[..., :rows, :columns].contiguous()
 
 
 def _divide(x: Tensor, constant: float) -> Tensor:
@@ -114,7 +115,7 @@ def nvfp4_global_scale(x: Tensor) -> Tensor:
     return torch.where(amax == 0, 1.0, scale)
 
 
-def _per_matrix(global_scale: Tensor | None, like: Tensor) -> Tensor:
+def per_matrix(global_scale: Tensor | None, like: Tensor) -> Tensor:
     if global_scale is None:
         return like.new_ones(())
     shape = () if global_scale.numel() == 1 else (*like.shape[:-2], 1, 1)
@@ -130,7 +131,7 @@ def quant_nvfp4(
 ) -> tuple[Tensor, ...]:
     """`global_scale` has one element, or one for each matrix."""
     x, block = x.float(), (1, NVFP4_BLOCK)
-    amax, g = _amax(x, block), _per_matrix(global_scale, x)
+    amax, g = _amax(x, block), per_matrix(global_scale, x)
     if per_token:
         t = _divide(functional.pad(amax, (0, 1)).amax(-1), E4M3_MAX * E2M1_MAX)
         g = t.reciprocal().clamp(max=FP32_MAX)[..., None]
@@ -142,7 +143,7 @@ def quant_nvfp4(
 
 
 def _widened(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(torch.promote_types(dtype, torch.float32))
+    return x.to(torch.float64 if dtype == torch.float64 else torch.float32)
 
 
 def _linear(scales: Tensor, values: Tensor, block: int) -> Tensor:
@@ -166,8 +167,8 @@ def dequant_fp8_block(
 
 
 def dequant_mx(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """mxfp8 if the codes are e4m3, otherwise mxfp4."""
-    values = _widened(codes if codes.dtype == E4M3 else decode_e2m1(codes), dtype)
+    """mxfp4 if the codes are packed, otherwise mxfp8."""
+    values = _widened(decode_e2m1(codes) if codes.dtype in PACKED_E2M1 else codes, dtype)
     powers = decode_ue8m0(_linear(scales, values, MX_BLOCK))
     return (values * _spread(powers, (1, MX_BLOCK), values)).to(dtype)
 
@@ -181,9 +182,10 @@ def dequant_nvfp4(
     dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
     values = _widened(decode_e2m1(codes), dtype)
-    steps = _widened(_linear(scales.view(E4M3), values, NVFP4_BLOCK), dtype)
+    scales = scales.view(E4M3) if scales.dtype == torch.uint8 else scales
+    steps = _widened(_linear(scales, values, NVFP4_BLOCK), dtype)
     if token_scales is None:
-        steps = steps / _per_matrix(global_scale, steps)
+        steps = steps / per_matrix(global_scale, steps)
     else:
-        steps = steps * token_scales[..., None]
+        steps = steps * token_scales.to(steps.dtype)[..., None]
     return (values * _spread(steps, (1, NVFP4_BLOCK), values)).to(dtype)

@@ -23,7 +23,7 @@ TANH_CUBIC = tl.constexpr(0.044715)
 
 @triton.jit
 @no_type_check
-def _phi(x, ACTIVATION: tl.constexpr):
+def phi_and_slope(x, ACTIVATION: tl.constexpr):
     """Φ(x) and its derivative, which the compiler drops where nobody uses it."""
     if ACTIVATION == "silu":
         phi = tl.sigmoid(x)
@@ -49,7 +49,7 @@ def _own_tile(shape, ROWS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 @no_type_check
-def _load_both(gate, up, shape, rows, cols):
+def load_both(gate, up, shape, rows, cols):
     """Without `up`, its values lie to the right of the gate's."""
     _, width = sizes(shape)
     g = load(gate, shape, rows, cols)
@@ -63,8 +63,8 @@ def act_and_mul(
     gate, up, y, shape, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ):
     rows, cols = _own_tile(shape, ROWS, BLOCK)
-    g, u = _load_both(gate, up, shape, rows, cols)
-    phi, _ = _phi(g, ACTIVATION)
+    g, u = load_both(gate, up, shape, rows, cols)
+    phi, _ = phi_and_slope(g, ACTIVATION)
     store(y, shape, rows, cols, g * phi * u)
 
 
@@ -75,9 +75,9 @@ def act_and_mul_gradient(
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     rows, cols = _own_tile(shape, ROWS, BLOCK)
-    g, u = _load_both(gate, up, shape, rows, cols)
+    g, u = load_both(gate, up, shape, rows, cols)
     upstream = load(dy, shape, rows, cols)
-    phi, slope = _phi(g, ACTIVATION)
+    phi, slope = phi_and_slope(g, ACTIVATION)
     store(dgate, shape, rows, cols, upstream * u * (phi + g * slope))
     if dup is None:
         _, width = sizes(shape)

@@ -25,11 +25,25 @@ from tirx_kernels.norm.kernels.addressing import (
 
 @triton.jit
 @no_type_check
-def _read(x, residual, shape, rows, cols):
+def read(x, residual, shape, rows, cols):
     values = load(x, shape, rows, cols)
     if residual is not None:
         values += load(residual, shape, rows, cols)
     return values
+
+
+@triton.jit
+@no_type_check
+def hold(x, residual, shape, rows, cols, eps, WIDE: tl.constexpr, BLOCK: tl.constexpr):
+    """The rows' first piece, and rsqrt(mean(x²) + ε) over all their pieces."""
+    _, width = sizes(shape)
+    held = read(x, residual, shape, rows, cols)
+    squares = row_sum(held * held)
+    if WIDE:
+        for start in range(BLOCK, width, BLOCK):
+            piece = read(x, residual, shape, rows, start + cols)
+            squares += row_sum(piece * piece)
+    return held, tl.rsqrt(squares / width + eps)
 
 
 @triton.jit
@@ -51,18 +65,11 @@ def rmsnorm(
     _, width = sizes(shape)
     rows, cols = tile(tl.program_id(0), ROWS, BLOCK)
 
-    held = _read(x, residual, shape, rows, cols)
-    squares = row_sum(held * held)
-    if WIDE:
-        for start in range(BLOCK, width, BLOCK):
-            piece = _read(x, residual, shape, rows, start + cols)
-            squares += row_sum(piece * piece)
-    rstd = tl.rsqrt(squares / width + eps)
-
+    held, rstd = hold(x, residual, shape, rows, cols, eps, WIDE, BLOCK)
     _write(held, rstd, weight, offset, y, total, shape, rows, cols)
     if WIDE:
         for start in range(BLOCK, width, BLOCK):
-            piece = _read(x, residual, shape, rows, start + cols)
+            piece = read(x, residual, shape, rows, start + cols)
             _write(piece, rstd, weight, offset, y, total, shape, rows, start + cols)
 
 
