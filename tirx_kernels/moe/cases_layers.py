@@ -168,8 +168,12 @@ MOE_FP8 = Operator(
     tests=(
         fp8((5, 256, 128, 4, 2), "stray"),
         fp8((15, 131, 70, 2, 2), "hot", "fp16", views=True),
+        fp8((3, 144, 144, 2, 1)),
+        fp8((9, 144, 48, 2, 2), "hot"),
         fp8((0, 256, 128, 4, 2)),
         fp8((40, 2048, 128, 64, 10), "skewed", thorough=True, gpu_only=True),
+        fp8((130, 2048, 128, 128, 10), "stray", gpu_only=True),
+        fp8((70, 2048, 128, 64, 10), "hot", gpu_only=True),
         fp8((1, 2048, 128, 64, 10), gpu_only=True),
         fp8((300, 1040, 448, 8, 4), "stray", gpu_only=True),
     ),

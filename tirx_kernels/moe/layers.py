@@ -95,22 +95,34 @@ def _run_fused(
     x: Tensor, ids: Tensor, weights: Tensor, w1: Tensor, w2: Tensor,
     w1_scales: Tensor | None = None, w2_scales: Tensor | None = None, scale: float = 1.0,
 ) -> Tensor:  # fmt: skip
-    """A plan, both products and the sum. Few tokens get low tiles, and a plan to match."""
     launch.supported_target("a mixture of experts", "x", x)
+    rows, z = _both_products(x, ids, w1, w2, w1_scales, w2_scales)
+    y = _allocate(x)
+    dispatch.combine(z, rows, weights, y, scale=scale)
+    return y
+
+
+def _both_products(
+    x: Tensor, ids: Tensor, w1: Tensor, w2: Tensor,
+    w1_scales: Tensor | None, w2_scales: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Each pair's row, and the experts' outputs. Few tokens get low tiles, and a plan to match."""
     (experts, hidden, inner), fp8 = w2.shape, w1_scales is not None
     height = tilings.height(ids.numel(), experts, fp8)
+    if fp8 and tilings.is_narrow(height, x, w1, w2):
+        rows, z = ids.new_empty(ids.shape, dtype=torch.int32), x.new_empty((ids.numel(), hidden))
+        dispatch.narrow_expert(x, ids, w1, w2, w1_scales, w2_scales, rows, z)
+        return rows, z
+
     rows, tokens, ends = run_plan(ids, experts, height)
     # FP8 codes are made from fp32: rounding twice would move some of them.
     h = x.new_empty((tokens.shape[0], inner), dtype=torch.float32 if fp8 else x.dtype)
     dispatch.experts(x, w1, w1_scales, tokens, ends, h, None, None, gating="halves", rows=height)
     if height == tilings.ALIGN:
-        z = gemm.grouped_gemm(h, w2, ends=ends)
-    else:
-        z = x.new_empty((tokens.shape[0], hidden))
-        dispatch.experts(h, w2, w2_scales, None, ends, z, None, None, gating="none", rows=height)
-    y = _allocate(x)
-    dispatch.combine(z, rows, weights, y, scale=scale)
-    return y
+        return rows, gemm.grouped_gemm(h, w2, ends=ends)
+    z = x.new_empty((tokens.shape[0], hidden))
+    dispatch.experts(h, w2, w2_scales, None, ends, z, None, None, gating="none", rows=height)
+    return rows, z
 
 
 _moe_experts = launch.register(

@@ -1,6 +1,9 @@
 """The tiles of the experts' products. A plan is aligned to their height, so both share it."""
 
+import math
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from tirx_kernels.toolchain import Architecture
 
@@ -25,9 +28,23 @@ LARGE = Tiling(128, 128, 64, stages=3, warps=8)
 WIDE = Tiling(128, 256, 64, stages=4, warps=8, tail=32)  # needs 192 KB
 UNALIGNED = 32  # the depth for operands that take an address, and so a register, per element
 
-FP8_STREAM = Tiling(16, 64, FP8_BLOCK, stages=5, warps=4)
-FP8_SHALLOW = Tiling(16, 256, FP8_BLOCK, stages=1, warps=4)  # one step of K: nothing to overlap
-FP8_MIDDLE = Tiling(64, 128, FP8_BLOCK, stages=3, warps=8)
+FP8_STREAM = Tiling(16, 128, FP8_BLOCK, stages=4, warps=4)
+FP8_SHALLOW = Tiling(16, 128, FP8_BLOCK, stages=1, warps=4)  # one step of K: nothing to overlap
+FP8_MIDDLE = Tiling(64, 128, FP8_BLOCK, stages=2, warps=8)
+NARROW = Tiling(16, 256, FP8_BLOCK, stages=3, warps=8)  # of `narrow_expert`
+
+
+def is_aligned(*matrices: Tensor) -> bool:
+    """Whether Triton can prove that their rows are whole 16-byte vectors."""
+    return all(
+        x.stride(-1) == 1 and math.gcd(x.data_ptr(), x.shape[-1], *x.stride()[:-1]) % 16 == 0
+        for x in matrices
+    )
+
+
+def is_narrow(rows: int, x: Tensor, w1: Tensor, w2: Tensor) -> bool:
+    """Whether one program can do both products of an FP8 expert."""
+    return rows == NARROW.rows and 0 < w2.shape[2] <= FP8_BLOCK and is_aligned(x, w1, w2)
 
 
 def height(pairs: int, experts: int, fp8: bool) -> int:

@@ -26,11 +26,29 @@ NEVER = tl.constexpr(2**31 - 1)
 
 @triton.jit
 @no_type_check
-def _weight_rows(tile, N, GATING: tl.constexpr, COLS: tl.constexpr):
+def _find_group(ends, E, start, BINS: tl.constexpr):
+    """The expert that owns row `start`, or E if none does, and where its rows end."""
+    bins = tl.arange(0, BINS)
+    all_ends = tl.load(ends + bins, bins < E, NEVER)
+    over = all_ends <= start
+    return tl.sum(over.to(tl.int32)).to(tl.int64), tl.min(tl.where(over, NEVER, all_ends))
+
+
+@triton.jit
+@no_type_check
+def swiglu(acc):
+    halves = tl.reshape(acc, (acc.shape[0], 2, acc.shape[1] // 2))
+    gate, up = tl.split(tl.permute(halves, (0, 2, 1)))
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
+@no_type_check
+def weight_rows(tile, N, GATING: tl.constexpr, COLS: tl.constexpr):
     """Past the edge they repeat the last row, which spares the main loop a mask."""
     places = tl.arange(0, COLS)
     WIDTH: tl.constexpr = COLS if GATING == "none" else COLS // 2
-    cols, is_up = tl.minimum(tile * WIDTH + places % WIDTH, N - 1), places // WIDTH
+    cols, is_up = tl.minimum(tile * WIDTH + places % WIDTH, N - 1).to(tl.int64), places // WIDTH
     if GATING == "runs":
         return cols // RUN * (2 * RUN) + cols % RUN + (1 - is_up) * RUN
     else:
@@ -39,7 +57,7 @@ def _weight_rows(tile, N, GATING: tl.constexpr, COLS: tl.constexpr):
 
 @triton.jit
 @no_type_check
-def _store(ptr, values, rows, live, tile, width):
+def store_tile(ptr, values, rows, live, tile, width):
     cols = tile * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
     tl.store(
         ptr + rows.to(tl.int64)[:, None] * width + cols, values, live[:, None] & (cols < width)
@@ -53,8 +71,8 @@ def _store_nvfp4(y, y_scales, global_scale, values, rows, live, tile, N, NATIVE:
     g = 1.0 if global_scale is None else tl.load(global_scale)
     scales, factors = nvfp4_scale(amax(blocks, 2), g, NATIVE)
     codes = encode_e2m1(tl.reshape(blocks * factors[:, :, None], values.shape))
-    _store(y, pack_e2m1(codes), rows, live, tile, N // 2)
-    _store(y_scales, scales, rows, live, tile, N // NVFP4_BLOCK)
+    store_tile(y, pack_e2m1(codes), rows, live, tile, N // 2)
+    store_tile(y_scales, scales, rows, live, tile, N // NVFP4_BLOCK)
 
 
 @triton.jit
@@ -68,7 +86,7 @@ def _compute(
     rows = start + tl.arange(0, ROWS)
     sources = rows if tokens is None else tl.load(tokens + rows, rows < end, -1)
     live = (rows < end) & (sources >= 0) & (sources < M)
-    w_rows = _weight_rows(tile, N, GATING, COLS).to(tl.int64)
+    w_rows = weight_rows(tile, N, GATING, COLS)
     x += sources.to(tl.int64) * x_strides[0]
     w += expert * w_strides[0] + w_rows * w_strides[1]
     if w_scales is None:
@@ -80,10 +98,9 @@ def _compute(
         )
 
     if GATING != "none":
-        gate, up = tl.split(tl.permute(tl.reshape(acc, (ROWS, 2, COLS // 2)), (0, 2, 1)))
-        acc = gate * tl.sigmoid(gate) * up
+        acc = swiglu(acc)
     if y_scales is None:
-        _store(y, acc, rows, rows < end, tile, N)
+        store_tile(y, acc, rows, rows < end, tile, N)
     else:
         _store_nvfp4(y, y_scales, global_scale, acc, rows, rows < end, tile, N, NATIVE)
 
@@ -98,12 +115,10 @@ def experts(
 ):  # fmt: skip
     tiles = tl.cdiv(N, COLS if GATING == "none" else COLS // 2)
     start, tile = tl.program_id(0) // tiles * ROWS, tl.program_id(0) % tiles
-    bins = tl.arange(0, BINS)
-    all_ends = tl.load(ends + bins, bins < E, NEVER)
-    expert = tl.sum((all_ends <= start).to(tl.int64))  # so many groups are over before this tile
+    expert, end = _find_group(ends, E, start, BINS)
     if expert >= E:  # the grid is sized for the worst routing
         return
-    end = tl.minimum(tl.min(tl.where(all_ends > start, all_ends, NEVER)), R)
+    end = tl.minimum(end, R)
     if TAIL > 0 and end - start <= TAIL:
         _compute(
             x, w, w_scales, tokens, y, y_scales, global_scale, expert, start, end, tile,
@@ -116,12 +131,6 @@ def experts(
         )  # fmt: skip
 
 
-def _is_aligned(x: Tensor) -> bool:
-    """Whether Triton can prove that the rows are whole 16-byte vectors."""
-    *outer, inner = x.stride()
-    return inner == 1 and all(n % 16 == 0 for n in (x.data_ptr(), x.shape[-1], *outer))
-
-
 def prepare(
     x: Tensor, w: Tensor, w_scales: Tensor | None, tokens: Tensor | None, ends: Tensor,
     y: Tensor, y_scales: Tensor | None, global_scale: Tensor | None, gating: str, rows: int,
@@ -131,11 +140,11 @@ def prepare(
     Without `tokens`, x is in the plan's order already.
     """
     arch, (n_experts, n, k), fp8 = launch.target(x), w.shape, w_scales is not None
-    tile = tilings.tiling(rows, k, fp8, _is_aligned(x) and _is_aligned(w), arch)
+    tile = tilings.tiling(rows, k, fp8, tilings.is_aligned(x, w), arch)
     native = has_e4m3(arch)
-    grid = (launch.ceil_div(len(y), rows) * launch.ceil_div(n, tile.cols),)
+    programs = launch.ceil_div(len(y), rows) * launch.ceil_div(n, tile.cols)
     launcher = launch.triton_launcher(
-        experts, grid, len(x), len(y), n_experts, n if gating == "none" else n // 2, k,
+        experts, (programs,), len(x), len(y), n_experts, n if gating == "none" else n // 2, k,
         x.stride(), w.stride(), None if w_scales is None else w_scales.stride(),
         gating, rows, tile.tail, tile.cols, tile.depth, tile.stages,
         triton.next_power_of_2(n_experts), native, num_warps=tile.warps, num_stages=tile.stages,

@@ -91,9 +91,9 @@ def _launcher(
 ) -> launch.Launcher:
     """Cover `shape` with tiles. Narrow rows share a program. `z` is in the plan's order."""
     cols = min(triton.next_power_of_2(max(z.shape[1], 16)), TILE)
-    grid = (launch.ceil_div(shape[0], TILE // cols) * launch.ceil_div(shape[1], cols),)
+    programs = launch.ceil_div(shape[0], TILE // cols) * launch.ceil_div(shape[1], cols)
     m, k = rows.shape
-    return launch.triton_launcher(kernel, grid, m, *z.shape, *scalars, k, TILE // cols, cols)
+    return launch.triton_launcher(kernel, (programs,), m, *z.shape, *scalars, k, TILE // cols, cols)
 
 
 def prepare_permute(
