@@ -92,6 +92,20 @@ def test_idle_experts_and_skipped_pairs_get_zero_gradients(dirty_memory):
     assert not any(each.any() for each in zeros)
 
 
+def test_training_is_traced_with_symbolic_sizes():
+    """The backend only keeps the graph, so nothing is simulated."""
+    graphs = []
+
+    def keep(graph, example):
+        graphs.append(graph)
+        return lambda *_: (None,)
+
+    traced = torch.compile(moe, fullgraph=True, dynamic=True, backend=keep)
+    for m in (7, 300):
+        traced(*(x.requires_grad_() for x in inputs(cases_layers.layer((m, *SMALL[1:])))), 2)
+    assert len(graphs) == 1
+
+
 def test_moe_fp8_quantises_as_the_reference_does():
     """The battery must allow for flipped codes. Most tokens have none, and agree far better."""
     x, ids, weights, *others = inputs(cases_layers.fp8((9, 256, 128, 2, 1)))

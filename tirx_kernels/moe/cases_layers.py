@@ -97,7 +97,7 @@ def _fp8_noise(*inputs: Tensor, **options: Any) -> float:
     """An activation near a midpoint may take either code, and Hopper's FP8 sums err enough to flip
     some in every hundred. That moves y by a quarter of what the quantiser itself does, at most."""
     wide = [x.float() if x.dtype in DTYPES.values() else x for x in inputs]
-    y = reference.moe_fp8(*wide, **options)  # type: ignore[arg-type]
+    y = reference.moe_fp8(*wide, **options)
     return 2.0**-7 * float(y.square().mean().sqrt())
 
 

@@ -57,7 +57,7 @@ def routed(
     return Case(
         name, lambda draw: (tensor(draw, (m, experts), DTYPES[dtype], views),), 4 * m * experts,
         moved, {"k": k, "renormalize": renormalize}, dtypes=(torch.float32, torch.int32),
-        **{"gradients": (0,)} | more,
+        gradients=(0,), **more,
     )  # fmt: skip
 
 

@@ -76,4 +76,4 @@ def moe(
 def moe_gather_swiglu(x: Tensor, w: Tensor, tokens: Tensor, ends: Tensor) -> Tensor:
     """`tokens` and `ends` are without padding."""
     up, gate = torch._grouped_mm(x[tokens], w.mT, ends).unflatten(1, (-1, 2, RUN)).unbind(2)
-    return (up * functional.silu(gate)).flatten(1)
+    return torch.flatten(up * functional.silu(gate), 1)

@@ -74,7 +74,7 @@ def moe(
 ) -> Tensor:  # fmt: skip
     logits = x @ router.T
     if logits.requires_grad:  # only its gradient is rounded
-        logits.register_hook(lambda dlogits: _rounded(dlogits, operands))  # type: ignore[no-untyped-call]
+        logits.register_hook(lambda dlogits: _rounded(dlogits, operands))
     weights, ids = route(logits, k, renormalize=renormalize)
     return moe_experts(x, ids, weights, w1, w2, operands=operands)
 
@@ -85,7 +85,7 @@ def through_fp8(x: Tensor) -> Tensor:
     top = blocks.abs().amax(2, keepdim=True).clamp(min=1e-8)
     scales = top / torch.full_like(top, quantisers.E4M3_MAX)
     codes = quantisers.encode_e4m3(blocks * scales.reciprocal())
-    return (codes.to(x.dtype) * scales).flatten(1)[:, : x.shape[1]]
+    return torch.flatten(codes.to(x.dtype) * scales, 1)[:, : x.shape[1]]
 
 
 def moe_fp8(

@@ -25,7 +25,8 @@ def check_beside(
     """Check a tensor that may have any of `shapes`, where () stands for any of one element."""
     rank = value.dim() if isinstance(value, Tensor) else 0
     launch.check_tensor(name, value, rank, dtypes)
-    if value.shape not in shapes and not (() in shapes and value.numel() == 1):
+    # Not `in`, which torch.compile takes for false when a size is symbolic.
+    if not any(value.shape == shape if shape else value.numel() == 1 for shape in shapes):
         fits = " or ".join(f"shape {shape}" if shape else "one element" for shape in shapes)
         raise ValueError(f"{name} must have {fits}, got shape {tuple(value.shape)}")
     if value.device != a.device:
