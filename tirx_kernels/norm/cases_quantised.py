@@ -49,9 +49,9 @@ def mistakes(
     )
     wrong_scale = ~((least <= steps) & (steps <= greatest))
 
-    encode, decode = quant.encode_e4m3, Tensor.float
-    if format.endswith("fp4"):
-        encode, decode = quant.encode_e2m1, quant.decode_e2m1
+    packed = format.endswith("fp4")
+    encode = quant.encode_e2m1 if packed else quant.encode_e4m3
+    decode: Callable[[Tensor], Tensor] = quant.decode_e2m1 if packed else Tensor.float
     least, greatest = (
         decode(encode(torch.where(steps == 0, 0, (y + sign * doubt) / steps))) for sign in (-1, 1)
     )
@@ -177,11 +177,11 @@ ACT_AND_MUL_QUANT = _operator(
     act_and_mul_quant,
     _judge_act_and_mul,
     tests=(
-        gated("nvfp4", 4, 18, 264, layout="128x4", tokens=(0, 3, 99, -1), sms=1),
+        gated("nvfp4", 4, 18, 264, layout="128x4", tokens=(0, 3, 99, -1)),
         gated("fp8_1x128", 2, 3, 1096, activation="gelu", lay="sliced", apart=True),
         gated("fp8", 3, 5, 37, activation="gelu_tanh", dtype="fp32", lay="reversed"),
         gated("mxfp4", 0, 1096),
-        gated("nvfp4", 3, 300, 2048, tokens=(130, 0, 300), sms=4, gpu_only=True),
+        gated("nvfp4", 3, 300, 2048, tokens=(130, 0, 300), gpu_only=True),
         # opcheck compares whole results, so no row may be unspecified.
         gated("nvfp4", 2, 300, 2048, tokens=(300, 301), thorough=True, gpu_only=True),
     ),

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from tirx_kernels.launch import ceil_div
 from tirx_kernels.toolchain import Architecture
 
-TILE = 4096  # elements: four 16-byte loads of bf16 in flight for each of 128 threads
 NARROWEST = 128  # the widest block that shares a scale
 WIDEST_ROW = 16384  # 32 fp32 values in each of 512 threads
 PIECE = 4096  # of a row that is too wide to hold
@@ -30,26 +29,41 @@ def covering(width: int) -> int:
     return 1 << max(width - 1, 0).bit_length()
 
 
-def quantise(width: int, format_block: tuple[int, int] = (1, NARROWEST)) -> Tiling:
-    """A tile holds whole blocks."""
-    rows, columns = format_block
-    if rows > 1:
-        return Tiling(rows, 128, warps=8) if columns > 1 else Tiling(rows, 64, warps=4)
+def short_rows(width: int) -> Tiling:
+    """Four 16-byte loads of bf16 in flight for each thread."""
     block = min(max(covering(width), NARROWEST), 512)
-    return Tiling(TILE // block, block, warps=4)
+    return Tiling(4096 // block, block, warps=4)
 
 
-def dequantise(width: int) -> Tiling:
-    return quantise(width)
+def long_rows(width: int) -> Tiling:
+    """For e2m1, where instructions are scarcer than bytes. In a program of one warp, a thread has
+    64 values in as few rows as can be, and so few addresses to work out."""
+    block = min(max(covering(width), NARROWEST), 1024)
+    return Tiling(2048 // block, block, warps=1)
 
 
-def resident_programs(arch: Architecture) -> int:
-    """How many programs of four warps the card runs at once, at 64 registers a thread."""
-    return 8 * arch.sms
+def quantise(width: int, format: str) -> Tiling:
+    """A tile holds whole blocks."""
+    if format == "fp8_128x128":
+        return Tiling(128, 128, warps=8)
+    if format == "fp8_128x1":
+        return Tiling(128, 64, warps=4)
+    return long_rows(width) if format.endswith("fp4") else short_rows(width)
 
 
-def whole_rows(width: int) -> Tiling:
+def gated(width: int, format: str) -> Tiling:
+    """For kernels that read two values for each that they quantise."""
+    tiling = quantise(width, format)
+    return Tiling(2 * tiling.rows, tiling.block, warps=2) if format.endswith("fp4") else tiling
+
+
+def whole_rows(width: int, format: str) -> Tiling:
     """For kernels that must see all of a row before they can quantise any of it."""
     block = max(covering(width), NARROWEST) if width <= WIDEST_ROW else PIECE
-    rows = max(1, TILE // block)
-    return Tiling(rows, block, warps=rows * block // 1024)
+    rows, per_thread = max(1, 2048 // block), 64 if format.endswith("fp4") else 32
+    return Tiling(rows, block, warps=rows * block // (32 * per_thread))
+
+
+def resident_programs(tiling: Tiling, arch: Architecture) -> int:
+    """How many programs the card runs at once, at 64 registers a thread."""
+    return arch.sms * 32 // tiling.warps

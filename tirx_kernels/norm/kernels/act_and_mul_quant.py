@@ -15,6 +15,19 @@ from tirx_kernels.quant import formats, tilings
 from tirx_kernels.quant.kernels import blocks
 from tirx_kernels.quant.kernels.addressing import ending_at, launcher, sizes
 
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+@no_type_check
+def _activate(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "silu":  # `tl.sigmoid` spends as much again on guarding against subnormals
+        root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))
+        phi = root * root
+    else:
+        phi, _ = phi_and_slope(x, ACTIVATION)
+    return x * phi
+
 
 @triton.jit
 @no_type_check
@@ -33,9 +46,9 @@ def act_and_mul_quant(
         shape = ending_at(shape, tl.minimum(matrix * (geometry[0] // 2) + tokens, end))
     g, u = load_both(gate, up, shape, rows, start + tl.arange(0, BLOCK)[None, :])
     outer = blocks.load_global_scale(global_scale, geometry, place)
-    phi, _ = phi_and_slope(g, ACTIVATION)
+    y = _activate(g, ACTIVATION) * u
     blocks.store_quantised(
-        g * phi * u, codes, scales, outer, shape, geometry, place, start, FORMAT, LAYOUT, NATIVE
+        y, codes, scales, outer, shape, geometry, place, start, FORMAT, LAYOUT, NATIVE
     )
 
 
@@ -45,7 +58,7 @@ def prepare(
 ) -> launch.Launcher:  # fmt: skip
     gate = x[..., : x.shape[-1] // 2] if up is None else x
     width, native = gate.shape[-1], formats.encodes_e4m3(launch.target(x))
-    tiling = tilings.quantise(width)
+    tiling = tilings.gated(width, format)
     apart = masked_m is not None
     tiles, geometry = blocks.plan(gate.shape, scales, global_scale, layout, tiling, apart)
     grid, scalars = (tiles * tiling.pieces(width),), (geometry, activation, format, layout, native)

@@ -57,7 +57,7 @@ def prepare(
     global_scale: Tensor | None, codes: Tensor, scales: Tensor | None,
     *, eps: float, gemma: bool, format: str, layout: str,
 ) -> launch.Launcher:  # fmt: skip
-    tiling, native = tilings.whole_rows(x.shape[-1]), formats.encodes_e4m3(launch.target(x))
+    tiling, native = tilings.whole_rows(x.shape[-1], format), formats.encodes_e4m3(launch.target(x))
     tiles, geometry = blocks.plan(x.shape, scales, global_scale, layout, tiling)
     scalars = geometry, eps, gemma, format, layout, native, x.shape[-1] > tiling.block
     return launcher(rmsnorm_quant, (tiles,), (x, weight, residual, total), *scalars, tiling=tiling)

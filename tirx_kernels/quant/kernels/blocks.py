@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tirx_kernels.quant import formats
-from tirx_kernels.quant.kernels.addressing import ending_at, inside, sizes
+from tirx_kernels.quant.kernels.addressing import addresses, ending_at, inside, sizes
 from tirx_kernels.quant.tilings import Tiling
 
 
@@ -41,16 +41,22 @@ def own_tile(shape, geometry, ROWS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 @no_type_check
+def load(operand, shape, rows, cols):
+    """As `addressing.load`. A shift widens bf16 in fewer instructions than Triton's own cast."""
+    values = tl.load(addresses(operand, shape, rows, cols), inside(shape, rows, cols), other=0.0)
+    if values.dtype == tl.bfloat16:
+        bits = values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+        values = bits.to(tl.float32, bitcast=True)
+    return values.to(tl.float32)
+
+
+@triton.jit
+@no_type_check
 def in_blocks(values, FORMAT: tl.constexpr):
     """[rows, columns] as [rows, blocks, the columns of a block]."""
-    if FORMAT == "nvfp4":
-        WIDTH: tl.constexpr = 16
-    elif FORMAT == "mxfp8" or FORMAT == "mxfp4":
-        WIDTH: tl.constexpr = 32
-    elif FORMAT == "fp8_128x1":
-        WIDTH: tl.constexpr = 1
-    else:
-        WIDTH: tl.constexpr = 128
+    MX: tl.constexpr = FORMAT == "mxfp8" or FORMAT == "mxfp4"
+    FP8_WIDTH: tl.constexpr = 1 if FORMAT == "fp8_128x1" else 128
+    WIDTH: tl.constexpr = 16 if FORMAT == "nvfp4" else 32 if MX else FP8_WIDTH
     return tl.reshape(values, (values.shape[0], values.shape[1] // WIDTH, WIDTH))
 
 

@@ -67,7 +67,7 @@ def prepare(
     y: Tensor, *, format: str, layout: str,
 ) -> launch.Launcher:  # fmt: skip
     width, block_rows = y.shape[-1], storage.FORMATS[format].block[0]
-    tiling, native = tilings.dequantise(width), formats.has_e4m3(launch.target(y))
+    tiling, native = tilings.long_rows(width), formats.has_e4m3(launch.target(y))
     tiles, geometry = blocks.plan(y.shape, scales, global_scale, layout, tiling, block_rows > 1)
     grid, scalars = (tiles * tiling.pieces(width),), (geometry, format, layout, native)
     return launcher(dequantise, grid, (codes,), *scalars, tiling=tiling, width=width)

@@ -38,9 +38,9 @@ def finish_global_scale(partials, result, count, MOST: tl.constexpr):
 
 
 def prepare(x: Tensor, partials: Tensor, result: Tensor) -> launch.Launcher:
-    tiling, most = tilings.quantise(x.shape[-1]), partials.numel()
+    tiling, most = tilings.short_rows(x.shape[-1]), partials.numel()
     tiles = tiling.row_tiles(count_rows(x)) * tiling.pieces(x.shape[-1])
-    programs = min(tiles, most, tilings.resident_programs(launch.target(x)))
+    programs = min(tiles, most, tilings.resident_programs(tiling, launch.target(x)))
     first = launcher(partial_amax, (programs,), (x,), tiling=tiling)
     second = launch.triton_launcher(finish_global_scale, (1,), programs, most)
 

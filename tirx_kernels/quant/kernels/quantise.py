@@ -13,7 +13,7 @@ from torch import Tensor
 from tirx_kernels import launch
 from tirx_kernels.quant import formats, storage, tilings
 from tirx_kernels.quant.kernels import blocks
-from tirx_kernels.quant.kernels.addressing import inside, launcher, load, sizes
+from tirx_kernels.quant.kernels.addressing import inside, launcher, sizes
 
 
 @triton.jit
@@ -24,7 +24,7 @@ def quantise(
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     place, shape, start = blocks.own_tile(shape, geometry, ROWS, BLOCK)
-    values = load(x, shape, place[2], start + tl.arange(0, BLOCK)[None, :])
+    values = blocks.load(x, shape, place[2], start + tl.arange(0, BLOCK)[None, :])
     g = blocks.load_global_scale(global_scale, geometry, place)
     blocks.store_quantised(
         values, codes, scales, g, shape, geometry, place, start, FORMAT, LAYOUT, NATIVE
@@ -42,11 +42,11 @@ def quantise_per_token(
     place, shape = blocks.locate(tl.program_id(0), shape, geometry, ROWS)
     rows, cols = place[2], tl.arange(0, BLOCK)[None, :]
 
-    held = load(x, shape, rows, cols)
+    held = blocks.load(x, shape, rows, cols)
     amax = formats.amax(formats.amax_of_blocks(blocks.in_blocks(held, "nvfp4")), 1)
     if WIDE:
         for start in range(BLOCK, width, BLOCK):
-            more = formats.amax(load(x, shape, rows, start + cols), 1)
+            more = formats.amax(blocks.load(x, shape, rows, start + cols), 1)
             amax = tl.maximum(amax, more, propagate_nan=tl.PropagateNan.ALL)
     t = tl.div_rn(amax[:, None], formats.E4M3_MAX * formats.E2M1_MAX)
     tl.store(token_scales + rows, t, inside(shape, rows, 0))
@@ -57,7 +57,7 @@ def quantise_per_token(
     )
     if WIDE:
         for start in range(BLOCK, width, BLOCK):
-            piece = load(x, shape, rows, start + cols)
+            piece = blocks.load(x, shape, rows, start + cols)
             blocks.store_quantised(
                 piece, codes, scales, g, shape, geometry, place, start, "nvfp4", LAYOUT, NATIVE
             )
@@ -68,7 +68,7 @@ def prepare(
     layout: str,
 ) -> launch.Launcher:  # fmt: skip
     width, block = x.shape[-1], storage.FORMATS[format].block
-    tiling, native = tilings.quantise(width, block), formats.encodes_e4m3(launch.target(x))
+    tiling, native = tilings.quantise(width, format), formats.encodes_e4m3(launch.target(x))
     tiles, geometry = blocks.plan(x.shape, scales, global_scale, layout, tiling, block[0] > 1)
     grid = (tiles * tiling.pieces(width),)
     return launcher(quantise, grid, (x,), geometry, format, layout, native, tiling=tiling)
@@ -77,7 +77,10 @@ def prepare(
 def prepare_per_token(
     x: Tensor, codes: Tensor, scales: Tensor, token_scales: Tensor, *, layout: str
 ) -> launch.Launcher:
-    tiling, native = tilings.whole_rows(x.shape[-1]), formats.encodes_e4m3(launch.target(x))
+    tiling, native = (
+        tilings.whole_rows(x.shape[-1], "nvfp4"),
+        formats.encodes_e4m3(launch.target(x)),
+    )
     tiles, geometry = blocks.plan(x.shape, scales, None, layout, tiling)
     scalars = geometry, layout, native, x.shape[-1] > tiling.block
     return launcher(quantise_per_token, (tiles,), (x,), *scalars, tiling=tiling)
