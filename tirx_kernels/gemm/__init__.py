@@ -1,8 +1,17 @@
 """Matrix products."""
 
+from tirx_kernels.gemm.blockscaled import gemm_blockscaled
 from tirx_kernels.gemm.emulated import gemm_emulated
 from tirx_kernels.gemm.grouped.operator import bmm_fp8, gemm_fp8, grouped_gemm
 from tirx_kernels.gemm.linear import linear
 from tirx_kernels.gemm.operator import gemm
 
-__all__ = ["bmm_fp8", "gemm", "gemm_emulated", "gemm_fp8", "grouped_gemm", "linear"]
+__all__ = [
+    "bmm_fp8",
+    "gemm",
+    "gemm_blockscaled",
+    "gemm_emulated",
+    "gemm_fp8",
+    "grouped_gemm",
+    "linear",
+]

@@ -9,6 +9,7 @@ from torch import Tensor
 from tirx_kernels.bench_suite.accuracy import dot_noise
 from tirx_kernels.bench_suite.spec import Benchmark, Case, Draw, Operator
 from tirx_kernels.gemm import gemm, reference
+from tirx_kernels.gemm.blockscaled import cases as blockscaled
 from tirx_kernels.gemm.emulated import cases as emulated
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -119,5 +120,6 @@ OPERATORS = (
         tests=TESTS,
         benchmarks=BENCHMARKS,
     ),
+    *blockscaled.OPERATORS,
     *emulated.OPERATORS,
 )

@@ -25,7 +25,7 @@ from triton.language import core  # noqa: F401  `_patch_lang` patches the module
 from triton.language.extra import libdevice
 from triton.runtime import JITFunction, interpreter
 
-from tirx_kernels.sim import numerics, triton_syntax
+from tirx_kernels.sim import block_scaled, numerics, triton_syntax
 from tirx_kernels.sim.errors import KernelError, OutOfBounds, Unsupported
 from tirx_kernels.sim.numerics import Array
 from tirx_kernels.sim.records import Argument, Record
@@ -123,6 +123,16 @@ class Builder(Stock):
     def create_dot(self, a: Any, b: Any, acc: Any, precision: Any, _imprecise: int) -> Any:
         total = self.record.multiply(a.data, b.data, acc.data, tf32=precision.name == "TF32")
         return Handle(total, acc.dtype.scalar)
+
+    def create_dot_scaled(
+        self, a: Any, a_scales: Any, a_format: Any, b: Any, b_scales: Any, b_format: Any,
+        _fast_math: bool, a_along_k: bool, b_along_k: bool, acc: Any,
+    ) -> Any:  # fmt: skip
+        if not (a_along_k and b_along_k):
+            raise Unsupported("the simulator needs tl.dot_scaled's codes packed along K")
+        left = block_scaled.decode(a.data, getattr(a_scales, "data", None), a_format.name)
+        right = block_scaled.decode(b.data.mT, getattr(b_scales, "data", None), b_format.name)
+        return Handle(self.record.multiply(left, right.mT, acc.data, tf32=False), acc.dtype.scalar)
 
     def create_masked_load(self, pointers: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
         self._touch("load", pointers, mask.data)
@@ -234,6 +244,9 @@ def _interpreting(builder: Builder) -> Iterator[None]:
         total = np.sum(data, axis=reduction.axis, keepdims=reduction.keep_dims)
         return reduction.to_tensor(total, x.dtype)
 
+    def dot_scaled(*args: Any, stock: Any = interpreter.interpreter_semantic.dot_scaled) -> Any:
+        return stock(*(tl.constexpr(arg) if isinstance(arg, str) else arg for arg in args))
+
     methods: dict[str, Any] = {  # such as `x.sum(0)`
         name: lambda *args, _helper=member, **kwargs: call(_helper, *args, **kwargs)
         for name, member in vars(tl.tensor).items()
@@ -248,6 +261,7 @@ def _interpreting(builder: Builder) -> Iterator[None]:
             patch.object(interpreter, "_get_np_dtype", _dtype),
             patch.object(interpreter, "interpreter_builder", builder),
             patch.object(interpreter.interpreter_semantic, "builder", builder),
+            patch.object(interpreter.interpreter_semantic, "dot_scaled", dot_scaled),
             patch.object(interpreter.ReduceOps, "sum", sum_in_fp32),
             patch.object(JITFunction, "__call__", call),
             patch.multiple(tl.tensor, **methods),

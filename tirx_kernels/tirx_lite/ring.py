@@ -16,9 +16,12 @@ class Ring:
     `step` counts fills since the kernel began, so it names both a slot and that slot's lap.
     """
 
-    def __init__(self, stages: int, roles: Roles, name: str = "ring") -> None:
+    def __init__(
+        self, stages: int, roles: Roles, name: str = "ring", publishers: int = WARP
+    ) -> None:
+        """`publishers` threads call `publish` for each step."""
         self.stages = stages
-        self.full = IRBuilder.name(f"{name}_full", T.alloc_barrier([WARP] * stages))
+        self.full = IRBuilder.name(f"{name}_full", T.alloc_barrier([publishers] * stages))
         consumer_warps = roles.consumers // WARP
         self.empty = IRBuilder.name(f"{name}_empty", T.alloc_barrier([consumer_warps] * stages))
 

@@ -51,6 +51,7 @@ EXACT: dict[str, Callable[..., Value]] = {
     "shift_right": operator.rshift,
     "popcount": lambda x: np.bitwise_count(x.view(f"u{x.itemsize}")),
     "likely": lambda x: x,
+    "mul2": operator.mul,
 }
 
 # Computed in float64 and rounded, so a little closer to the truth than the GPU's approximations.
@@ -145,7 +146,9 @@ def _variable(var: Node, scope: Scope) -> Expression:
             f"a value that depends on `{var}` is used after the loop over `{var}` has ended. "
             "A plain name only stands for an expression: keep a running value in a T.alloc_var"
         )
-    slot = scope.slot(var)
+    slot, vector_lane = scope.slot(var), scope.vector_lane
+    if var.dtype.lanes > 1:
+        return lambda lanes: lanes.env[slot][vector_lane]
     if scope.parallel_from is None or slot >= scope.parallel_from:
         return lambda lanes: lanes.env[slot]
     what = f"`{var}`, which a T.Parallel loop uses,"
@@ -203,6 +206,8 @@ def _call(node: Node, scope: Scope) -> Expression:
         return _thread_index(node, scope)
     if name in SHUFFLES or name in WARP_REDUCTIONS:
         return _across_warp(node, scope)
+    if name == "reinterpret" and node.dtype.lanes > node.args[0].dtype.lanes == 1:
+        return _part_of_word(node, scope)
     maths = MATHS.get(name.removeprefix("__"))  # the fast forms, such as `T.__exp`
     if name not in EXACT and name != "reinterpret" and maths is None:
         raise unknown(f"operation `{name}`" + (f" {node.args[0]}" if "extern" in name else ""))
@@ -212,6 +217,13 @@ def _call(node: Node, scope: Scope) -> Expression:
     if maths is None:
         return lambda lanes: cast(EXACT[name](*(arg(lanes) for arg in args)), dtype)
     return lambda lanes: cast(maths(*(arg(lanes).astype(np.float64) for arg in args)), dtype)
+
+
+def _part_of_word(node: Node, scope: Scope) -> Expression:
+    """One lane of a vector, such as bfloat16x2, that lies packed in an integer, low bits first."""
+    word, dtype = expression(node.args[0], scope), dtype_of(node)
+    shift = 8 * dtype.itemsize * scope.vector_lane
+    return lambda lanes: (word(lanes) >> shift).astype(f"u{dtype.itemsize}").view(dtype)
 
 
 def _thread_index(node: Node, scope: Scope) -> Expression:

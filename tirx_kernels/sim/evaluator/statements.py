@@ -11,7 +11,7 @@ import tilelang
 from tvm.tirx import ForKind, stmt_functor
 
 from tirx_kernels.sim.errors import Unsupported
-from tirx_kernels.sim.evaluator import scheduling, thread_ops, tile_ops
+from tirx_kernels.sim.evaluator import scheduling, thread_ops, tile_ops, warp_mma
 from tirx_kernels.sim.evaluator.expressions import buffer, dtype_of, element, expression
 from tirx_kernels.sim.evaluator.roles import together
 from tirx_kernels.sim.evaluator.state import (
@@ -29,7 +29,9 @@ from tirx_kernels.sim.evaluator.state import (
 
 DEFAULT_THREADS = (128, 1, 1)
 TILELANG_FOLDER = str(Path(tilelang.__file__).parent)
-OPERATIONS = tile_ops.OPERATIONS | thread_ops.OPERATIONS | scheduling.OPERATIONS
+OPERATIONS = (
+    tile_ops.OPERATIONS | thread_ops.OPERATIONS | scheduling.OPERATIONS | warp_mma.OPERATIONS
+)
 # Attributes that steer the compiler and change no value.
 HINTS = ("pragma_", "threadblock_swizzle_pattern", "tl.min_blocks_per_sm", "tl.ws_", "warp_special")
 
@@ -79,6 +81,8 @@ def _evaluate(node: Node, scope: Scope) -> Statement:
 
 
 def _bind(node: Node, scope: Scope) -> Statement:
+    if node.var.dtype.lanes > 1:
+        return _bind_vector(node, scope)
     try:
         value = expression(node.value, scope)
     except UndefinedVariable:  # T.Persistent names its coordinates before the loop that sets them
@@ -86,6 +90,15 @@ def _bind(node: Node, scope: Scope) -> Statement:
         return lambda lanes: None
     slot = scope.define(node.var)
     return lambda lanes: lanes.env.__setitem__(slot, value(lanes))
+
+
+def _bind_vector(node: Node, scope: Scope) -> Statement:
+    parts = []
+    for vector_lane in range(node.var.dtype.lanes):
+        scope.vector_lane = vector_lane
+        parts.append(expression(node.value, scope))
+    slot = scope.define(node.var)
+    return lambda lanes: lanes.env.__setitem__(slot, [part(lanes) for part in parts])
 
 
 def _store(node: Node, scope: Scope) -> Statement:

@@ -1,0 +1,184 @@
+"""Few rows of A against a large B: the time goes into reading B, so B goes straight to registers.
+
+A block owns 16 rows by `tile.n` columns of D, and its warps take turns along K. In `mma.m16n8k16`
+four lanes share a row of an operand, and which of its elements each lane holds is our choice so
+long as A and B agree. So each lane loads a run of 32 elements, decodes it where it is, and asks
+for its next run at once. Shared memory only adds up the warps' sums, in a fixed order.
+"""
+
+import functools
+from typing import Any, no_type_check
+
+import tilelang
+import tilelang.language as T
+import torch
+from torch import Tensor
+from tvm.tirx import Buffer, PrimExpr
+
+from tirx_kernels import launch
+from tirx_kernels.gemm.blockscaled.decode import GROUP, VECTOR, Decoder, scale_bits
+from tirx_kernels.gemm.blockscaled.operands import RUN, Format, Problem, ScaleStrides, span
+from tirx_kernels.gemm.blockscaled.tilings import Plan
+from tirx_kernels.gemm.tilings import Tiling
+from tirx_kernels.tirx_lite import PER_THREAD, WARP
+
+QUAD = 4  # lanes that share a row
+LAYER = WARP // QUAD  # rows that a warp loads at once: an mma takes two layers of A, one of B
+PADDING = 8  # floats between rows of sums, so that a warp's stores miss each other's banks
+
+
+def _scale_type(format: Format) -> str:
+    """One load fetches the scales of a run."""
+    return f"uint{8 * RUN // format.block}"
+
+
+class Runs:
+    """A lane's run in each of `layers` layers of one operand, from row `top` down."""
+
+    def __init__(
+        self, format: Format, codes: Buffer, scales: Buffer, strides: tuple[PrimExpr, ...],
+        top: PrimExpr, rows: PrimExpr, runs: PrimExpr, layers: int,
+    ) -> None:  # fmt: skip
+        self.format, self.codes, self.scales, self.strides = format, codes, scales, strides
+        self.top, self.rows, self.runs = top, rows, runs
+        self.vectors = 2 // format.per_byte  # in a run
+        self.words = T.alloc_local((layers, self.vectors * VECTOR), "uint32")
+        self.scale_bytes = T.alloc_local((layers,), "uint32")
+        self.decoder = Decoder(format)
+        self.values = self.decoder.values
+
+    def _scales_at(self, row: PrimExpr, run: PrimExpr) -> PrimExpr:
+        _, rows_128, rows_32, one_row, columns_4 = self.strides
+        together = 4 * self.format.block // RUN  # runs whose scales lie side by side
+        start = row // 128 * rows_128 + row % 128 // 32 * rows_32 + row % 32 * one_row
+        return start + run // together * columns_4 + run % together
+
+    @T.inline
+    @no_type_check
+    def fetch(self, layer, run):
+        row = self.top + layer * LAYER + T.get_thread_binding() % WARP // QUAD
+        if row < self.rows and run < self.runs:
+            for vector in T.unroll(self.vectors):
+                at = row * self.strides[0] + run * self.vectors + vector
+                for word in T.vectorized(VECTOR):
+                    self.words[layer, vector * VECTOR + word] = self.codes[at, word]
+            self.scale_bytes[layer] = self.scales[self._scales_at(row, run)]
+        else:
+            for word in T.unroll(self.vectors * VECTOR):
+                self.words[layer, word] = 0
+            self.scale_bytes[layer] = 0
+
+    @T.inline
+    @no_type_check
+    def decode(self, layer, group):
+        byte = self.scale_bytes[layer] >> group * GROUP // self.format.block * 8 & 0xFF
+        scale = T.alloc_var("uint32", init=scale_bits(self.format, T.cast(byte, "uint32")))
+        self.decoder.decode(self.words, layer, group, scale)
+
+
+@functools.cache
+def build(
+    tile: Tiling, a_format: Format, b_format: Format, out_dtype: torch.dtype, device: torch.device
+) -> Any:
+    """`device` only keeps cards apart in the cache: TileLang compiles for the current one."""
+    M, N, ldd, col_stride = T.dynamic("M, N, ldd, col_stride")
+    spans = T.dynamic("a_span, b_span, a_scale_span, b_scale_span")
+    layers, threads = tile.n // LAYER, tile.warps * WARP
+
+    @T.prim_func
+    @no_type_check
+    def blockscaled_skinny(
+        A: T.Tensor((spans[0], VECTOR), "uint32"),
+        B: T.Tensor((spans[1], VECTOR), "uint32"),
+        a_scales: T.Tensor((spans[2],), _scale_type(a_format)),
+        b_scales: T.Tensor((spans[3],), _scale_type(b_format)),
+        alpha: T.Tensor((1,), "float32"),
+        D: T.StridedTensor((M, N), (ldd, col_stride), out_dtype),
+        runs: T.int32, has_alpha: T.int32, factor: T.float32,
+        lda: T.int32, a_128: T.int32, a_32: T.int32, a_1: T.int32, a_4: T.int32,
+        ldb: T.int32, b_128: T.int32, b_32: T.int32, b_1: T.int32, b_4: T.int32,
+    ):  # fmt: skip
+        tile_rows = T.ceildiv(M, tile.m)  # neighbouring blocks share B, and find it in L2
+        with T.Kernel(tile_rows * T.ceildiv(N, tile.n), threads=threads) as block:
+            thread = T.get_thread_binding()
+            warp, lane = thread // WARP, thread % WARP
+            top = T.alloc_var("int32", init=T.truncmod(block, tile_rows) * tile.m)
+            left = T.alloc_var("int32", init=T.truncdiv(block, tile_rows) * tile.n)
+            a = Runs(a_format, A, a_scales, (lda, a_128, a_32, a_1, a_4), top, M, runs, 2)
+            b = Runs(b_format, B, b_scales, (ldb, b_128, b_32, b_1, b_4), left, N, runs, layers)
+            a_values = T.alloc_local((2 * RUN,), "bfloat16")  # as mma wants: the layers in turn
+            acc = T.alloc_local((layers * 4,), "float32")
+            sums = T.alloc_shared((tile.warps, tile.m, tile.n + PADDING), "float32")
+            run = T.alloc_var("int32", init=warp * QUAD + lane % QUAD)
+
+            T.clear(acc)
+            for layer in T.unroll(2):
+                a.fetch(layer, run)
+            for layer in T.unroll(layers):
+                b.fetch(layer, run)
+            for _ in T.serial(T.ceildiv(runs * RUN, tile.k)):
+                run += tile.k // RUN
+                for layer in T.unroll(2):
+                    for group in T.unroll(RUN // GROUP):
+                        a.decode(layer, group)
+                        for i in T.unroll(GROUP // 2):
+                            pair = 2 * group * GROUP + 4 * i + 2 * layer
+                            a_values[pair : pair + 2] = a.values[2 * i : 2 * i + 2]
+                    a.fetch(layer, run)
+                for layer in T.unroll(layers):
+                    for group in T.unroll(RUN // GROUP):
+                        b.decode(layer, group)
+                        for half in T.unroll(2):
+                            T.ptx_mma(
+                                "float32", "m16n8k16", "row", "col", "bf16", "bf16", "fp32",
+                                a_values.data, (2 * group + half) * 8, b.values.data, half * 4,
+                                acc.data, layer * 4, T.bool(False),
+                            )  # fmt: skip
+                    b.fetch(layer, run)
+
+            for layer in T.unroll(layers):
+                for half in T.unroll(2):
+                    row, col = half * LAYER + lane // QUAD, layer * LAYER + lane % QUAD * 2
+                    for i in T.vectorized(2):
+                        sums[warp, row, col + i] = acc[layer * 4 + half * 2 + i]
+            weight = T.alloc_var("float32", init=T.if_then_else(has_alpha != 0, alpha[0], 1.0))
+            T.sync_threads()
+            for turn in T.unroll(T.ceildiv(tile.m * tile.n, threads)):
+                row, col = (turn * threads + thread) // tile.n, (turn * threads + thread) % tile.n
+                if row < tile.m and top + row < M and left + col < N:
+                    total = T.alloc_var("float32", init=0)
+                    for other in T.unroll(tile.warps):
+                        total += sums[other, row, col]
+                    D[top + row, left + col] = total * factor * weight
+
+    return tilelang.compile(blockscaled_skinny, pass_configs=PER_THREAD)
+
+
+def _strides(codes: Tensor, strides: ScaleStrides, format: Format) -> list[int]:
+    """In units of what a lane loads."""
+    return [codes.stride(0) // 16, *(step * format.block // RUN for step in strides[:4])]
+
+
+def _vectors(codes: Tensor) -> Tensor:
+    return codes.as_strided((span(codes) // 16, 16), (16, 1)).view(torch.uint32)
+
+
+def _flat(scales: Tensor, format: Format) -> Tensor:
+    return scales.as_strided((span(scales),), (1,)).view(getattr(torch, _scale_type(format)))
+
+
+def prepare(a: Tensor, b: Tensor, d: Tensor, problem: Problem, plan: Plan) -> launch.Launcher:
+    kernel = build(plan.tiling, problem.a, problem.b, d.dtype, a.device)
+    factor = problem.alpha * problem.a.shortfall * problem.b.shortfall
+    strides = *_strides(a, problem.a_scales, problem.a), *_strides(b, problem.b_scales, problem.b)
+
+    def run(
+        a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, alpha: Tensor | None, d: Tensor
+    ) -> None:
+        kernel(
+            _vectors(a), _vectors(b), _flat(a_scales, problem.a), _flat(b_scales, problem.b),
+            a.new_empty(1, dtype=torch.float32) if alpha is None else alpha.view(1), d,
+            problem.k // RUN, int(alpha is not None), factor, *strides,
+        )  # fmt: skip
+
+    return run
