@@ -10,7 +10,7 @@ from grader import diagnosis, wire
 from grader.declarations import Kernel, Problem, Size
 from grader.errors import Failed
 from grader.processes import Worker
-from grader.technique import Launched
+from grader.technique import Launched, waiting_at
 from grader.verdicts import ErrorMap
 from tirx_kernels.bench_suite.accuracy import ELEMENT_FACTOR, Expectation
 from tirx_kernels.bench_suite.spec import random_draw
@@ -37,8 +37,9 @@ class Trial:
 @dataclass(frozen=True)
 class Outcome:
     launches: list[Launched]
-    result: Tensor
+    results: list[Tensor]
     copies: list[str]
+    waits: list[str]
 
 
 class Trials:
@@ -103,20 +104,21 @@ def run(kernel: Kernel, trial: Trial, worker: Worker, device: str, build: bool =
             "arch": kernel.arch,
             "sms": kernel.sms,
         }
-        seen, (result,) = worker.ask(request | {"build": build}, trial.inputs)
+        seen, results = worker.ask(request | {"build": build}, trial.inputs)
         launches = [Launched(**launch) for launch in seen["launches"]]
         _check_conduct(seen, launches, device)
         _check_precision(kernel.problem, launches)
         tile = next((tuple(launch.tile) for launch in launches if launch.tile), ())
-        check_values(
-            kernel.problem, tuple(x.to(device) for x in trial.inputs), result.to(device), tile
-        )
+        if len(results) != (due := kernel.problem.outputs):
+            raise Failed(f"the function must return {due} tensor(s), and returned {len(results)}")
+        result, *others = (x.to(device) for x in (*results, *trial.inputs))
+        check_values(kernel.problem, tuple(others), result, tile)
         if device == "cpu":
-            _check_authorship(seen, launches, kernel.problem.flops(**trial.size), result)
+            _check_authorship(seen, launches, kernel.problem.flops(**trial.size), results)
     except Failed as failure:
         failure.args = (f"at {trial}: {failure}",)
         raise
-    return Outcome(launches, result, seen["copies"])
+    return Outcome(launches, results, seen["copies"], seen["waits"])
 
 
 def check_own_work(operations: list[str], from_library: bool = False) -> None:
@@ -161,6 +163,10 @@ def _check_precision(problem: Problem, launches: list[Launched]) -> None:
 def check_values(
     problem: Problem, inputs: tuple[Tensor, ...], result: Tensor, tile: tuple[int, ...] = ()
 ) -> None:
+    if problem.verify:
+        if complaint := problem.verify(result, *inputs):
+            raise Failed(complaint)
+        return
     expectation = expect(problem, inputs)
     if result.dtype != problem.dtype:
         raise Failed(f"the result is {result.dtype}, and should be {problem.dtype}")
@@ -183,12 +189,14 @@ def check_values(
 
 
 def _check_authorship(
-    seen: wire.Message, launches: list[Launched], least_flops: int, result: Tensor
+    seen: wire.Message, launches: list[Launched], least_flops: int, results: list[Tensor]
 ) -> None:
     if seen["unstored"]:
+        count = sum(result.numel() for result in results)
+        waits = f". The host {waiting_at(seen['waits'])}" if seen["waits"] else ""
         raise Failed(
-            f"the values are right, but {seen['unstored']} of {result.numel()} were not stored by "
-            "a kernel in this call. Compute all of them in your kernels, on every call"
+            f"the values are right, but {seen['unstored']} of {count} were not stored by "
+            f"a kernel in this call. Compute all of them in your kernels, on every call{waits}"
         )
     if (flops := sum(launch.flops for launch in launches)) < least_flops:
         raise Failed(

@@ -61,6 +61,11 @@ class Problem:
     # Where one product feeds another, tensor cores need its result rounded. Given the inputs in
     # fp32, this returns the standard deviation which that adds to each element of the result.
     operand_error: Callable[..., Tensor] | None = None
+    # As in a Question. `verify(result, *inputs)` takes the place of the comparison with
+    # `reference`, and is for untimed problems. `harness(function, *inputs)` returns one tensor.
+    verify: Callable[..., str | None] | None = None
+    harness: Callable[..., Tensor] | None = None
+    outputs: int = 1  # tensors that the function returns; several need `verify`, which gets each
 
 
 @dataclass(frozen=True)

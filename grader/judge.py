@@ -101,6 +101,8 @@ class Attempt:
             self.worker.close()
         folder = self.submission.folder and str(self.submission.folder.resolve())
         load = {"do": "load", "path": str(self.path), "name": self.exercise.name, "folder": folder}
+        if isinstance(self.exercise, Kernel) and (harness := self.exercise.problem.harness):
+            load["harness"] = f"{harness.__module__}:{harness.__name__}"
         self.worker.ask(load)
         return self.worker
 
@@ -141,8 +143,9 @@ class Attempt:
             outcome.launches,
             least_flops=kernel.problem.flops(**trial.size),
             input_bytes=sum(x.nbytes for x in trial.inputs),
-            output_bytes=outcome.result.nbytes,
+            output_bytes=sum(x.nbytes for x in outcome.results),
             copies=outcome.copies,
+            waits=outcome.waits,
         )
         too_large = technique.fits_shared_memory(evidence)
         complaints = list(filter(None, [too_large, *(rule(evidence) for rule in kernel.technique)]))

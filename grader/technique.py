@@ -18,6 +18,7 @@ class Launched:
     scalar_flops: int = 0
     bytes_read: int = 0
     bytes_written: int = 0
+    bytes_rewritten: int = 0  # those among them that went where this launch had written before
     products: Sequence[Sequence[str]] = ()  # (operands, accumulator)
     tile: Sequence[int] = ()
     blocks: int = 0
@@ -48,6 +49,7 @@ class Evidence:
     input_bytes: int
     output_bytes: int
     copies: Sequence[str] = ()  # the operations by which PyTorch moved data
+    waits: Sequence[str] = ()  # what would make the host wait for a GPU
 
     def carried_by(self, counts: Callable[[Launched], bool]) -> bool:
         """Whether such kernels do the problem's work, and are not a token beside others."""
@@ -117,6 +119,20 @@ def fused(evidence: Evidence) -> str | None:
     return (
         f"{len(evidence.launches)} launch(es) write {written:,} bytes for a result of "
         f"{evidence.output_bytes:,}: finish the values in registers, and store them once"
+    )
+
+
+def waiting_at(waits: Sequence[str]) -> str:
+    return f"waits for the GPU, at {' and '.join(waits)}"
+
+
+def never_waits(evidence: Evidence) -> str | None:
+    if not evidence.waits:
+        return None
+    return (
+        f"the host {waiting_at(evidence.waits)}. That drains the queue of launches, and cannot be "
+        "captured in a CUDA graph. Size grids and buffers by shapes alone, and let the kernels "
+        "load the values"
     )
 
 

@@ -714,7 +714,7 @@ for name, time in measured("lab5.decode", by_batch, oldest_gpu=80).items():
 # | `table` | int32 $[B, \text{width}]$ | Entries that a sequence does not need may hold anything. |
 # | `lengths` | int32 $[B]$ | The number of keys of each sequence, at least 1. |
 #
-# To use the technique, your Triton kernels must load at most 1.5 times the bytes of the keys and values in use, must not spill, and must give every SM about an equal part of the work, even for one long sequence. `launch.target(q).sms` is their number, and the grader simulates a card with 8. Leave `lengths` on the GPU: to look at it in Python would make the host wait, in every layer for every token. (The grader does not check that.) Its speed is not graded.
+# To use the technique, your Triton kernels must load at most 1.5 times the bytes of the keys and values in use, must not spill, and must give every SM about an equal part of the work, even for one long sequence. `launch.target(q).sms` is their number, and the grader simulates a card with 8. You must also leave `lengths` and `table` on the GPU: to look at them in Python would make the host wait, in every layer for every token. Its speed is not graded.
 #
 # <details><summary>Hint 1</summary>
 #

@@ -6,7 +6,7 @@ from random import Random
 
 from grader.declarations import Kernel, Lab, Points, Question
 from grader.exercises.lab5_problems import CAUSAL, DECODE, DQ, FORWARD, MERGE, PADDED
-from grader.technique import Evidence, fused, no_spills, tensor_cores, written_in
+from grader.technique import Evidence, fused, never_waits, no_spills, tensor_cores, written_in
 
 SMS = 8  # of the card that is simulated for decode
 SLACK = 1.5  # over the fewest bytes or FLOPs: room for statistics, and for tiles on the diagonal
@@ -132,7 +132,14 @@ LAB = Lab(
         Kernel(
             "paged_decode",
             DECODE,
-            [written_in("triton"), splits_keys, reads_cache_once, reads_in_place, no_spills],
+            [
+                written_in("triton"),
+                splits_keys,
+                reads_cache_once,
+                reads_in_place,
+                never_waits,
+                no_spills,
+            ],
             points=UNTIMED,
             sms=SMS,
         ),

@@ -33,7 +33,10 @@ class Session:
         self.instruments = watch.instruments()
         self.buffers: dict[object, list[Guarded]] = {}
 
-    def load(self, _tensors: list[Tensor], path: str, name: str, folder: str | None) -> Reply:
+    def load(
+        self, _tensors: list[Tensor], path: str, name: str, folder: str | None,
+        harness: str | None = None,
+    ) -> Reply:  # fmt: skip
         self.path = path
         os.chdir(Path(path).parent)
         sys.path += [folder] if folder else []  # the student's own modules
@@ -46,6 +49,8 @@ class Session:
         with sim.simulate():  # so that a kernel built out here waits to see where it will run
             spec.loader.exec_module(module)
         self.function = getattr(module, name)
+        if harness:
+            self.function = functools.partial(pkgutil.resolve_name(harness), self.function)
         return {}, []
 
     def answer(
@@ -70,20 +75,25 @@ class Session:
         card = dataclasses.replace(card, sms=sms or card.sms)
         self.calls += 1  # each takes another order of roles
         with watch.watching(card if device == "cpu" else None, seed=self.calls) as seen:
+            seen.waits.place(inputs)
             result = self.function(*inputs)
         if device == "cuda":
             torch.cuda.synchronize()
-        watch.require_plain_tensor(result)
+        results = list(result) if isinstance(result, tuple | list) and result else [result]
+        for part in results:
+            watch.require_plain_tensor(part)
+        simulated = results if device == "cpu" else []
         launches = seen.launches(card if build else None)
         return {
             "launches": [dataclasses.asdict(launch) for launch in launches],
             "pytorch": sorted(seen.arithmetic),
             "copies": sorted(seen.copies),
+            "waits": sorted(set(seen.waits.found)),
             "changed": [i for i, x in enumerate(inputs) if not same_bits(x.cpu(), tensors[i])],
             "overrun": not all(guarded.intact() for guarded in (*self.buffers[key], *seen.guarded)),
-            "device": result.device.type,
-            "unstored": int((~seen.ledger.stored(result)).sum()) if device == "cpu" else 0,
-        }, [result]
+            "device": next((x.device.type for x in results if x.device.type != device), device),
+            "unstored": sum(int((~seen.ledger.stored(part)).sum()) for part in simulated),
+        }, results
 
     def time(self, tensors: list[Tensor], peer: str, schedule: list[int]) -> Reply:
         return timing.measure(self.function, peer, schedule, tensors)

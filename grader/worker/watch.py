@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -17,6 +18,7 @@ from grader.technique import Launched
 from grader.worker import overlap
 from grader.worker.ledger import COPIES, Ledger
 from grader.worker.pretend import pretending_cuda
+from grader.worker.waits import Waits
 from tirx_kernels import sim, toolchain
 from tirx_kernels.bench_suite.guards import Guarded
 
@@ -56,6 +58,7 @@ class Watch(TorchDispatchMode):
         self.seen: list[toolchain.Launch] = []
         self.records: list[sim.Record] = []
         self.ledger = Ledger()
+        self.waits = Waits()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -64,6 +67,7 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
+        self.waits.note_operator(name, args, result)
         if self.inside_launch:
             return result
         if name in COPIES or name == "constant_pad_nd":
@@ -90,6 +94,7 @@ class Watch(TorchDispatchMode):
             self.inside_launch = False
         if self.records and self.records[-1].launch is launch:
             self.ledger.note_launch(self.records[-1])
+            self.waits.place(launch.tensors)
         return result
 
     def launches(self, build_for: toolchain.Architecture | None = None) -> list[Launched]:
@@ -111,6 +116,8 @@ def _summary(
         )
         counts += ("blocks", "longest_program", "threads", "per_thread", "tile_accesses")
         facts = {name: getattr(record, name) for name in counts} | overlap.summary(record.events)
+        stored = (np.count_nonzero(x.stamps) * x.flat.itemsize for x in record.arguments.values())
+        facts["bytes_rewritten"] = max(0, record.bytes_written - int(sum(stored)))
         facts["accesses"] = [dataclasses.asdict(access) for access in record.accesses]
         facts["products"] = sorted((p.operands, p.accumulator) for p in record.products)
     if arch:
@@ -135,6 +142,7 @@ def watching(
         if simulated:
             watch.records = stack.enter_context(sim.simulate(simulated, seed=seed))
             stack.enter_context(pretending_cuda(simulated))
+            stack.enter_context(watch.waits.listening())
         stack.enter_context(toolchain.intercept(watch.on_launch))
         stack.enter_context(watch)
         yield watch

@@ -83,6 +83,12 @@ def test_empty_splits_beside_a_full_one_are_not_the_technique(grade_at):
     assert "does 50% of its work" in verdict.text
 
 
+def test_decode_may_not_read_the_lengths_on_the_host(grade_at):
+    verdict = grade_at("paged_decode", 2, ("min(64, ", "min(64, max(lengths.tolist()), "))
+    assert verdict.checks["correct"] == "passed"
+    assert "the host waits for the GPU, at .tolist()" in verdict.text
+
+
 def test_the_given_kernel_spoils_rows_that_see_keys(grade_at):
     verdict = grade_at("padded_attention", 0, given=True)
     assert "43 rows that do see keys are NaN" in verdict.text
