@@ -13,7 +13,7 @@ from tirx_kernels.bench_suite.spec import empty_draw
 from tirx_kernels.gemm import cases, gemm, tilings
 from tirx_kernels.gemm.dispatch import order_of
 
-(GEMM,) = cases.OPERATORS
+GEMM = cases.OPERATORS[0]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

@@ -37,7 +37,7 @@ class Expectation:
     """
 
     def __init__(
-        self, truth: Tensor, yardstick: Tensor, dtype: torch.dtype, noise: float = 0,
+        self, truth: Tensor, yardstick: Tensor, dtype: torch.dtype, noise: float | Tensor = 0,
         uneven_rows: bool = False,
     ):  # fmt: skip
         self.truth, self.dtype = truth, dtype
@@ -51,7 +51,8 @@ class Expectation:
 
         def typical(rms: Callable[[Tensor], Tensor]) -> Tensor:
             # A few elements may round luckily, and another order of summing may be worse.
-            return torch.maximum(rms(slip), ROUNDING_RMS * rounding * rms(exact)).clamp(min=noise)
+            floor = rms(noise) if isinstance(noise, Tensor) else noise
+            return torch.maximum(rms(slip), ROUNDING_RMS * rounding * rms(exact)).clamp(min=floor)
 
         self.whole, self.tiles = typical(_rms), typical(_tile_rms)
         nearby = torch.maximum(self.tiles, typical(_row_rms)) if uneven_rows else self.tiles

@@ -80,7 +80,8 @@ class Operator:
     tests: Sequence[Case]
     benchmarks: Sequence[Benchmark]
     architectures: Sequence[str] = SUPPORTED
-    noise: Callable[..., float] | None = None  # of the inputs: what summing in fp32 may add
+    # Of the inputs: the error that summing may add, to all elements alike or to each.
+    noise: Callable[..., float | Tensor] | None = None
     # The reference takes `operands=dtype`, and then rounds to it what tensor cores must be fed.
     rounds_operands: bool = False
     repeatable: bool = True  # the same inputs give the same bits

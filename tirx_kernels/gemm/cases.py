@@ -11,6 +11,7 @@ from tirx_kernels.bench_suite.spec import Benchmark, Case, Draw, Operator
 from tirx_kernels.gemm import gemm, reference
 from tirx_kernels.gemm.blockscaled import cases as blockscaled
 from tirx_kernels.gemm.emulated import cases as emulated
+from tirx_kernels.gemm.grouped import cases_fp8, cases_grouped
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -120,6 +121,8 @@ OPERATORS = (
         tests=TESTS,
         benchmarks=BENCHMARKS,
     ),
+    *cases_fp8.OPERATORS,
+    *cases_grouped.OPERATORS,
     *blockscaled.OPERATORS,
     *emulated.OPERATORS,
 )

@@ -50,66 +50,73 @@ class MainLoop:
         self.ring.release(first + steps - 1)
 
 
-@dataclass(frozen=True)
 class PromotingLoop:
     """For FP8. Each step's product starts from zero, and is scaled and added in fp32 registers.
 
     The scales change every step, and Hopper sums FP8 products in only about 14 bits. While one
     warpgroup scales, the other has the tensor cores. A tile is made of parts 128 columns wide,
     each with an accumulator and a slot of B, so that one spare accumulator serves them all.
+
+    `a_scales` is [stages, M], and `b_scales` [stages, parts] or [stages, N].
     """
 
-    loop: MainLoop
-    a_scales: Buffer  # [stages, M]
-    b_scales: Any  # [stages, N]; or for one scale to a part, a function of (part, k)
+    def __init__(self, loop: MainLoop, accs: list[Buffer], a_scales: Buffer, b_scales: Buffer):
+        self.loop, self.accs, self.a_scales, self.b_scales = loop, accs, a_scales, b_scales
+        self.product = T.alloc_fragment(accs[0].shape, "float32")
+        self.row_scales = T.alloc_fragment(accs[0].shape[:1], "float32")
 
-    def accumulate(self, accs: list[Buffer], first: PrimExpr, steps: PrimExpr) -> None:
-        product = T.alloc_fragment(accs[0].shape, "float32")
-        row_scales = T.alloc_fragment(accs[0].shape[:1], "float32")
-        for acc in accs:
+    def accumulate(self, first: PrimExpr, steps: PrimExpr) -> None:
+        """A product starts the moment that the last is added. All else happens while it runs."""
+        self._arrive(first, 0)
+        self._start(first, 0)
+        for acc in self.accs:
             T.evaluate(T.clear(acc))
-        with T.serial(steps) as k:
-            step = first + k
-            # Asked for before the wait, which then hides the trip to global memory.
-            factors = [
-                T.alloc_var("float32", init=self.b_scales(part, k) if self._by_blocks else 1)
-                for part in range(len(accs))
-            ]
-            self._receive(row_scales, step, k)
-            for part, (acc, factor) in enumerate(zip(accs, factors, strict=True)):
-                self._add_part(acc, product, row_scales, factor[0], step, part, len(accs))
+        with T.serial(steps - 1) as k:
+            self._step(first, k, last=False)
+        self._step(first, steps - 1, last=True)
 
-    @property
-    def _by_blocks(self) -> bool:
-        return not isinstance(self.b_scales, Buffer)
-
-    @T.inline
-    @no_type_check
-    def _receive(self, row_scales, step, k):
-        ring = self.loop.ring
-        ring.wait(step)
-        self.loop.on_arrival(ring.slot(step), k)
-        T.copy(self.a_scales[ring.slot(step), :], row_scales)
+    def _step(self, first: PrimExpr, k: PrimExpr, last: bool) -> None:
+        step, final = first + k, len(self.accs) - 1
+        for part in range(final):
+            self._add(step, part)
+            self._start(step, part + 1)
+        if not last:
+            self._arrive(first, k + 1)
+        self._add(step, final)
+        if not last:
+            self._start(step + 1, 0)
+        self._release(step)
 
     @T.inline
     @no_type_check
-    def _add_part(self, acc, product, row_scales, factor, step, part, parts):
-        loop, is_last = self.loop, part == parts - 1
-        slot = loop.ring.slot(step)
+    def _arrive(self, first, k):
+        self.loop.ring.wait(first + k)
+        self.loop.on_arrival(self.loop.ring.slot(first + k), k)
+
+    @T.inline
+    @no_type_check
+    def _start(self, step, part):
+        loop, slot = self.loop, self.loop.ring.slot(step)
         T.wgmma_gemm(
-            loop.a_shared[slot, :, :], loop.b_shared[slot * parts + part, :, :], product,
-            transpose_B=True, policy=ROWS, clear_accum=True,
+            loop.a_shared[slot, :, :], loop.b_shared[slot * len(self.accs) + part, :, :],
+            self.product, transpose_B=True, policy=ROWS, clear_accum=True,
         )  # fmt: skip
+
+    @T.inline
+    @no_type_check
+    def _add(self, step, part):
+        acc, slot = self.accs[part], self.loop.ring.slot(step)
+        per_column = int(self.b_scales.shape[1]) > len(self.accs)
+        for i in T.Parallel(acc.shape[0]):
+            factor = 1 if per_column else self.b_scales[slot, part]
+            self.row_scales[i] = self.a_scales[slot, i] * factor
         T.wait_wgmma(0)
-        if self._by_blocks:
-            if is_last:
-                loop.ring.release(step)
-            for i, j in T.Parallel(*acc.shape):
-                acc[i, j] += product[i, j] * (row_scales[i] * factor)
-        else:
-            for i, j in T.Parallel(*acc.shape):
-                col_scale = self.b_scales[slot, part * SCALE_BLOCK + j]
-                acc[i, j] += product[i, j] * row_scales[i] * col_scale
-            if is_last:
-                T.sync_warp()  # one lane releases the slot for all
-                loop.ring.release(step)
+        for i, j in T.Parallel(*acc.shape):
+            factor = self.b_scales[slot, part * SCALE_BLOCK + j] if per_column else 1
+            acc[i, j] += self.product[i, j] * factor * self.row_scales[i]
+
+    @T.inline
+    @no_type_check
+    def _release(self, step):
+        T.sync_warp()  # one lane releases the slot for all
+        self.loop.ring.release(step)

@@ -113,8 +113,9 @@ def _write(
 
 
 def _run(*arguments: Any) -> Tensor:
+    a, b, a_scales, b_scales, alpha, factor, _ = arguments
     d = _allocate(*arguments)
-    _write(*(*arguments[:-1], d))
+    _write(a, b, a_scales, b_scales, alpha, factor, d)
     return d
 
 

@@ -48,8 +48,8 @@ def case(
     )  # fmt: skip
 
 
-def _noise(*inputs: Tensor, **_: object) -> float:
-    return samples.noise(*inputs)
+def _noise(*inputs: Tensor, **_: object) -> Tensor:
+    return samples.noise(lambda x, y: x @ y.mT, *inputs)
 
 
 def _cublas(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, **options: Any) -> Tensor:
@@ -78,6 +78,7 @@ GEMM_FP8 = Operator(
         case(133, 136, 131, lay="misaligned columns"),  # all but b's scales are copied first
         case(136, 248, 272, scales="1x128 1x128", lay="rows rows", out="fp32", adds=True, sms=1),
         case(3, 136, 272),
+        case(50, 264, 1168, sms=2),
         case(37, 41, 43, out="fp16", adds=True),
         case(40, 72, 160, scales="1x128 mxfp4"),
         case(0, 8, 16),

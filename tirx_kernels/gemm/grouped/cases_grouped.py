@@ -78,16 +78,14 @@ def _canonical(results: list[Tensor], a: Tensor, b: Tensor, **options: Any) -> l
     return [results[0][rows.in_a_group(grouping, bounds, a.shape[-2], len(b))]]
 
 
-def _noise(a: Tensor, b: Tensor, **options: Any) -> float:
-    tensors: list[Any] = [a, b, options.get("a_scales"), options.get("b_scales")]
-    if "k_ends" in options:  # judged by the longest group
-        span = max(reference.spans(options["k_ends"]), key=lambda span: span.stop - span.start)
-        blocks = slice(span.start // 128, ceil_div(span.stop, 128))
-        parts = zip(tensors, (span, span, blocks, blocks), strict=True)
-        tensors = [x if x is None else x[part].T for x, part in parts]
-    return samples.noise(*tensors) * (
-        float(options["alpha"].abs().max()) if "alpha" in options else 1
-    )
+def _noise(a: Tensor, b: Tensor, **options: Any) -> Tensor:
+    groups = {name: options[name] for name in FORMS if name in options}
+    sizes = samples.noise(
+        functools.partial(reference.grouped_gemm, **groups),
+        a, b, options.get("a_scales"), options.get("b_scales"),
+        by_depth="k_ends" in groups, alpha=options.get("alpha"),
+    )  # fmt: skip
+    return _canonical([sizes], a, b, **groups)[0]
 
 
 def _pytorch(a: Tensor, b: Tensor, **options: Any) -> Callable[[], object]:

@@ -12,8 +12,6 @@ from tirx_kernels.gemm.grouped import tilings
 from tirx_kernels.gemm.grouped.layouts import MAX_STRIDE, order_of, tma_reaches
 from tirx_kernels.gemm.grouped.problem import Grouping, Problem
 
-HOPPER_MIN_ROWS = 65  # fewer leave one of its two warpgroups without work
-
 
 def _kernels(file: str) -> ModuleType:
     """Import a kernel, and with it its compiler, only when a call first needs it."""
@@ -36,7 +34,7 @@ def _suits_hopper(problem: Problem) -> bool:
         and tma_reaches(out)
         and alpha is None
         and (c is None or (c.dtype == out.dtype and c.stride(2) == 1))
-        and m >= HOPPER_MIN_ROWS
+        and (m > tilings.SHORT or b_scales is not None)
         and k > 0
         and max(m, n, k) < MAX_STRIDE
         and all(_reach(x) < 2**31 for x in (b_scales, c) if x is not None)  # indexed in 32 bits

@@ -21,7 +21,7 @@ from tirx_kernels.gemm.grouped.problem import E4M3, Grouping, Problem
 from tirx_kernels.gemm.grouped.walk import Walk
 from tirx_kernels.gemm.hopper_loops import SCALE_BLOCK, MainLoop, PromotingLoop
 from tirx_kernels.gemm.tilings import Tiling
-from tirx_kernels.tirx_lite import HAND_SYNCHRONISED, Epilogue, Ring, Roles
+from tirx_kernels.tirx_lite import HAND_SYNCHRONISED, WARP, Epilogue, Ring, Roles
 
 TAIL_BARRIER = 2  # the epilogue has barrier 1
 
@@ -54,8 +54,8 @@ def span(start: Any, size: int) -> slice:
     return slice(start, start + size)
 
 
-def _shared(name: str, shape: tuple[int, ...], dtype: object) -> Buffer:
-    return IRBuilder.name(name, T.alloc_shared(shape, dtype))
+def _shared(name: str, shape: tuple[int, ...], dtype: object, scope: str = "shared.dyn") -> Buffer:
+    return IRBuilder.name(name, T.alloc_shared(shape, dtype, scope))
 
 
 class Block:
@@ -74,6 +74,8 @@ class Block:
             self.a_scales = _shared("a_scales", (tile.stages, tile.m), "float32")
         if variant.scale_per_column:
             self.b_scales = _shared("b_scales", (tile.stages, tile.n), "float32")
+        elif variant.scaled:  # static, where the barriers leave room: the rest is full
+            self.b_scales = _shared("b_scales", (tile.stages, self.parts), "float32", "shared")
         self.ring = Ring(tile.stages, roles)
 
     def steps(self, job: Any) -> Any:
@@ -109,6 +111,16 @@ class Block:
             copies.append((self.B_scales[job.b, block, cols], self.b_scales[slot, :]))
         for source, target in copies:
             T.evaluate(T.tma_copy(source, target, barrier=self.ring.landed(step)))
+        if variant.scaled and not variant.scale_per_column:
+            self._load_block_scales(job, block, slot)
+
+    @T.inline
+    @no_type_check
+    def _load_block_scales(self, job, block, slot):
+        """Too few bytes for TMA. The producer has time to wait for them, and consumers do not."""
+        part = T.get_thread_binding() % WARP
+        if part < self.parts:  # TileLang reads 0 beyond the edge
+            self.b_scales[slot, part] = self.B_scales[job.b, block, job.left // SCALE_BLOCK + part]
 
     @T.inline
     @no_type_check
@@ -132,16 +144,11 @@ class Block:
             self.ring, self.a_shared, self.b_shared,
             variant.a_by_columns, not variant.b_by_columns, blank,
         )  # fmt: skip
-        if not variant.scaled:
+        if variant.scaled:
+            promoting = PromotingLoop(loop, accs, self.a_scales, self.b_scales)
+            promoting.accumulate(first, self.steps(job))
+        else:
             loop.accumulate(accs[0], first, self.steps(job))
-            return
-
-        def block_scale(part: int, k: Any) -> Any:
-            row = T.min(job.left // SCALE_BLOCK + part, self.B_scales.shape[2] - 1)
-            return self.B_scales[job.b, job.front // SCALE_BLOCK + k, row]
-
-        b_scales = self.b_scales if variant.scale_per_column else block_scale
-        PromotingLoop(loop, self.a_scales, b_scales).accumulate(accs, first, self.steps(job))
 
     @T.inline
     @no_type_check

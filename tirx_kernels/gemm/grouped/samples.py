@@ -1,11 +1,12 @@
 """Random operands in each format, for the cases."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tirx_kernels.bench_suite.accuracy import dot_noise
+from tirx_kernels.bench_suite.accuracy import FP32_ROUNDING
 from tirx_kernels.bench_suite.spec import Draw
 from tirx_kernels.gemm.grouped import reference
 from tirx_kernels.gemm.grouped.problem import E4M3
@@ -44,14 +45,24 @@ def operand(draw: Draw, shape: Sequence[int], kind: str) -> tuple[Tensor, Tensor
     return codes, positive(*batch, ceil_div(depth, 128), rows).mT
 
 
-def noise(a: Tensor, b: Tensor, a_scales: Tensor | None, b_scales: Tensor | None) -> float:
-    """What summing along the last axis may add to an element's error."""
-    x, y = (
-        reference.values_of(codes, scales, torch.float32).nan_to_num()
-        for codes, scales in ((a, a_scales), (b, b_scales))
-    )
-    in_fp32 = dot_noise(x, y, x.shape[-1])
-    if not (a.is_cuda and a.dtype == b.dtype == E4M3 and in_fp32):
-        return in_fp32
-    typical = (x.shape[-1] * x.square().mean() * y.square().mean()).sqrt()
-    return max(in_fp32, FP8_ROUNDING * float(typical))
+def noise(
+    product: Callable[..., Tensor], a: Tensor, b: Tensor, a_scales: Any = None,
+    b_scales: Any = None, *, by_depth: bool = False, alpha: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """The error that summing may add to each element of `product(a, b)`.
+
+    It goes with the size of that element's terms, which the scales make uneven.
+    """
+
+    def squares(codes: Tensor, scales: Any) -> Tensor:
+        if by_depth and scales is not None:
+            return reference.values_of(codes.T, scales.T, torch.float32).T.square()
+        return reference.values_of(codes, scales, torch.float32).float().square()
+
+    x, y = squares(a, a_scales), squares(b, b_scales)
+    depth = len(x) if by_depth else x.shape[-1]
+    rounding = 0.5 * FP32_ROUNDING * depth**0.5  # adding one by one, as in `dot_noise`
+    if a.is_cuda and a.dtype == b.dtype == E4M3:
+        rounding = max(rounding, FP8_ROUNDING)
+    sizes = product(x, y) if alpha is None else product(x, y, alpha=alpha.square())
+    return rounding * sizes.sqrt().double()

@@ -5,11 +5,14 @@ from tirx_kernels.gemm.tilings import SKINNY, Tiling
 from tirx_kernels.launch import ceil_div
 from tirx_kernels.toolchain import Architecture
 
+SHORT = 64  # rows: one warpgroup's
 NARROW_STEP = 0.62  # the time of a tile 128 wide, as a share of one 256 wide
 
 
 def hopper(problem: Problem, arch: Architecture) -> Tiling:
     """128 rows, as many as a group's alignment, and as many stages as fit."""
+    if problem.sizes[0] <= SHORT:  # FP8 only: a stream through B, which wants a deep ring
+        return Tiling(SHORT, 128, 128, stages=8, warps=4)
     if problem.a_scales is None:
         wide, narrow = Tiling(128, 256, 64, 4, warps=8), Tiling(128, 128, 64, 6, warps=8)
     else:
