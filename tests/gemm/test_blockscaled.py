@@ -7,7 +7,7 @@ from tirx_kernels import sim, toolchain
 from tirx_kernels.bench_suite import battery
 from tirx_kernels.bench_suite.spec import empty_draw, random_draw
 from tirx_kernels.gemm import gemm_blockscaled
-from tirx_kernels.gemm.blockscaled import reference
+from tirx_kernels.gemm.blockscaled import reference, tilings
 from tirx_kernels.gemm.blockscaled.cases import FORMATS, OPERATORS, case
 from tirx_kernels.gemm.blockscaled.operands import E4M3, MXFP8, NVFP4
 
@@ -48,6 +48,23 @@ def test_a_shape_gets_its_kernel(rows, k, arch, names):
     with sim.simulate(arch) as records:
         gemm_blockscaled(*case(rows, 8, k).inputs(random_draw("cpu", 0))[:4])
     assert [record.launch.name for record in records] == names
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        case(72, 40, 96, layout="128x4"),
+        case(72, 40, 96, "mxfp4", "slice", torch.float32),
+        case(5, 7, 30, "mxfp8 mxfp4", "misaligned"),
+    ],
+    ids=lambda chosen: chosen.name,
+)
+def test_large_operands_are_decoded_once(chosen, monkeypatch):
+    monkeypatch.setattr(tilings, "WIDEN_FROM", 2)
+    with sim.simulate("sm_90a") as records:
+        chosen.bind(gemm_blockscaled)(*chosen.inputs(random_draw("cpu", 0)))
+    assert [record.launch.name for record in records].count("dequantise") == 2
+    assert battery.check(OPERATORS[0], chosen, toolchain.architecture("sm_90a"), "cpu") <= 1
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -102,13 +102,16 @@ TESTS = (
     case(8, 0, 32),
     case(5, 8, 0),
     # Every SM busy, and K split on Hopper.
-    case(2051, 4104, 2080, gpu_only=True),
-    case(2051, 2056, 1056, "mxfp4", "128x4", gpu_only=True),
-    case(2051, 2056, 1056, "mxfp8", gpu_only=True),
+    case(700, 16392, 2080, gpu_only=True),
+    case(700, 8200, 1056, "mxfp4", "128x4", gpu_only=True),
+    case(700, 8200, 1056, "mxfp8", gpu_only=True),
     case(100, 1000, 8224, gpu_only=True),
-    case(33, 8195, 4128, layout="128x4", gpu_only=True),
+    case(31, 8195, 4128, layout="128x4", gpu_only=True),
     case(1, 8195, 4128, "mxfp4", gpu_only=True),
     case(16, 8195, 4128, "mxfp8", "128x4", gpu_only=True),
+    # Large enough to be decoded once.
+    case(2051, 4104, 2080, gpu_only=True),
+    case(2051, 2057, 1030, "mxfp4", "misaligned", torch.float32, gpu_only=True),
 )
 
 BENCHMARKS = (
@@ -122,8 +125,9 @@ BENCHMARKS = (
             case(16, 8192, 8192, layout="128x4"),
             case(16, 8192, 8192, "mxfp4"),
             case(16, 8192, 8192, "mxfp8"),
-            case(48, 8192, 8192),
+            case(32, 8192, 8192),
             case(128, 8192, 8192),
+            case(512, 8192, 8192),
         ],
     ),
 )

@@ -6,7 +6,8 @@ as they would tiles that came from memory. Decoding takes the integer and FMA pi
 leaves idle. TMA reads zeros past the edges, and a zero code with a zero scale is zero.
 """
 
-import functools
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any, no_type_check
 
 import tilelang
@@ -34,19 +35,18 @@ from tirx_kernels.tirx_lite import (
 )
 
 DECODER_REGISTERS = 136
+DEPTH = 3  # steps of codes under way
 
 
 class Operand:
     """One operand's way from global memory to its bf16 tiles. A thread decodes whole runs."""
 
-    def __init__(
-        self, format: Format, codes: Buffer, scales: Buffer, rows: int, tile: Tiling, depth: int
-    ) -> None:
+    def __init__(self, format: Format, codes: Buffer, scales: Buffer, rows: int, tile: Tiling):
         self.codes, self.scales, self.rows = codes, scales, rows
         self.runs, self.run_words = tile.k // RUN, RUN // format.per_byte // 4
         self.turns = rows * self.runs // WARPGROUP
-        self.codes_shared = T.alloc_shared((depth, rows, self.runs * self.run_words), "int32")
-        self.scales_shared = T.alloc_shared((depth, self.runs, rows), "int32")
+        self.codes_shared = T.alloc_shared((DEPTH, rows, self.runs * self.run_words), "int32")
+        self.scales_shared = T.alloc_shared((DEPTH, self.runs, rows), "int32")
         self.tiles = T.alloc_shared((tile.stages, rows, tile.k), "bfloat16")
         self.words = T.alloc_local((self.turns, self.run_words), "uint32")
         self.scale_words = T.alloc_local((self.turns,), "uint32")
@@ -96,58 +96,62 @@ class Operand:
                     self.tiles[slot, row, run * RUN + group * GROUP + i] = self.decoder.values[i]
 
 
-@functools.cache
-def build(
-    tile: Tiling, depth: int, a_format: Format, b_format: Format, out_dtype: torch.dtype
-) -> Any:
-    """`depth` steps of codes are under way, and `tile.stages` steps of bf16."""
+@cache
+def build(tile: Tiling, a_format: Format, b_format: Format, out_dtype: torch.dtype) -> Any:
     M, N, W, a_words, b_words, runs, width = T.dynamic("M, N, W, a_words, b_words, runs, width")
     lda, ldb, ldd = T.dynamic("lda, ldb, ldd")
     roles = Roles(tile.warps // 4, producer_registers=DECODER_REGISTERS)
 
     @T.macro
     @no_type_check
-    def request(a, b, packed, step, row, col, k):
-        if roles.is_producer():
+    def request(a, b, packed, k_steps, wave, place, k):
+        """A consumer's warp asks for step k of a tile, since the decoders have no time to spare."""
+        if T.get_thread_binding() < WARP and k < k_steps:
+            step, along = wave * k_steps + k, place[0] * k_steps + k
             b_first = T.ceildiv(M, scales.ROWS) * scales.ROWS
             packed.acquire(step)
-            a.request(packed, step, row * tile.m, row * tile.m, k)
-            b.request(packed, step, col * tile.n, b_first + col * tile.n, k)
+            a.request(packed, step, place[1] * tile.m, place[1] * tile.m, along)
+            b.request(packed, step, place[2] * tile.n, b_first + place[2] * tile.n, along)
             packed.publish(step)
 
     @T.macro
     @no_type_check
-    def decode(a, b, packed, ring, tiles, k_steps):
-        for wave in T.serial(tiles.waves):
-            split, row, col = tiles.locate(wave)
-            first, first_k = wave * k_steps, split * k_steps
-            for k in T.serial(T.min(depth, k_steps)):
-                request(a, b, packed, first + k, row, col, first_k + k)
-            for k in T.serial(k_steps):
-                step = first + k
-                packed.wait(step)
-                a.read(packed.slot(step))
-                b.read(packed.slot(step))
-                ring.acquire(step)
-                a.write(ring.slot(step))
-                b.write(ring.slot(step))
-                T.fence_proxy_async()  # wgmma does not see ordinary stores without it
-                T.sync_warp()  # one lane speaks for all, below
-                packed.release(step)
-                if T.get_thread_binding() % WARP == 0:
-                    ring.publish(step)
-                if k + depth < k_steps:
-                    request(a, b, packed, step + depth, row, col, first_k + k + depth)
+    def decode(a, b, packed, ring, steps):
+        for step in T.serial(steps):
+            packed.wait(step)
+            a.read(packed.slot(step))
+            b.read(packed.slot(step))
+            ring.acquire(step)
+            a.write(ring.slot(step))
+            b.write(ring.slot(step))
+            T.fence_proxy_async()  # wgmma does not see ordinary stores without it
+            T.sync_warp()  # one lane speaks for all, below
+            packed.release(step)
+            if T.get_thread_binding() % WARP == 0:
+                ring.publish(step)
 
     @T.macro
     @no_type_check
-    def consume(D, weight, loop, tiles, k_steps):
+    def begin(ask, tiles, wave):
+        if wave < tiles.waves:
+            split, row, col = tiles.locate(wave)
+            for k in T.serial(DEPTH):
+                ask(wave, (split, row, col), k)
+
+    def multiply(acc: Buffer, loop: MainLoop, ask: Any, first: Any, steps: Any) -> None:
+        replace(loop, on_arrival=lambda _, k: ask(k + DEPTH)).accumulate(acc, first, steps)
+
+    @T.macro
+    @no_type_check
+    def consume(D, weight, loop, ask, tiles, k_steps):
         acc = T.alloc_fragment((tile.m, tile.n), "float32")
         epilogue = Epilogue(tile.m, tile.n, out_dtype, roles)
         factor = T.alloc_var("float32", init=weight[0])
+        begin(ask, tiles, 0)
         for wave in T.serial(tiles.waves):
             split, row, col = tiles.locate(wave)
-            loop.accumulate(acc, wave * k_steps, k_steps)
+            multiply(acc, loop, partial(ask, wave, (split, row, col)), wave * k_steps, k_steps)
+            begin(ask, tiles, wave + 1)
             for i, j in T.Parallel(tile.m, tile.n):
                 acc[i, j] *= factor
             epilogue.store(acc, D, row * tile.m, (split * tiles.cols + col) * tile.n)
@@ -166,27 +170,26 @@ def build(
         k_steps: T.int32,
     ):
         with T.Kernel(blocks, threads=roles.threads):
-            a = Operand(a_format, A, S, tile.m, tile, depth)
-            b = Operand(b_format, B, S, tile.n, tile, depth)
-            packed = Ring(depth, Roles(warpgroups=1), "packed")  # whose consumers are the decoders
+            a = Operand(a_format, A, S, tile.m, tile)
+            b = Operand(b_format, B, S, tile.n, tile)
+            packed = Ring(DEPTH, Roles(warpgroups=1), "packed")  # whose consumers are the decoders
             ring = Ring(tile.stages, roles, publishers=WARPGROUP // WARP)
             rows, cols = T.ceildiv(M, tile.m), T.ceildiv(N, tile.n)
             tiles = TileScheduler(rows, cols, splits, blocks, tile.band)
             if roles.is_consumer():
                 roles.take_registers()
-                consume(D, weight, MainLoop(ring, a.tiles, b.tiles, False, True), tiles, k_steps)
+                loop = MainLoop(ring, a.tiles, b.tiles, False, True)
+                consume(D, weight, loop, partial(request, a, b, packed, k_steps), tiles, k_steps)
             else:
                 roles.give_registers()
-                decode(a, b, packed, ring, tiles, k_steps)
+                decode(a, b, packed, ring, tiles.waves * k_steps)
 
     target = {"kind": "cuda", "arch": "sm_90a"}
     return tilelang.compile(blockscaled_hopper, target=target, pass_configs=HAND_SYNCHRONISED)
 
 
-def prepare(
-    a: Tensor, b: Tensor, d: Tensor, problem: Problem, plan: Plan, depth: int = 2
-) -> launch.Launcher:
-    kernel = build(plan.tiling, depth, problem.a, problem.b, d.dtype)
+def prepare(a: Tensor, b: Tensor, d: Tensor, problem: Problem, plan: Plan) -> launch.Launcher:
+    kernel = build(plan.tiling, problem.a, problem.b, d.dtype)
     blocks = min(launch.target(a).sms, plan.tiling.tiles(problem.m, problem.n) * plan.splits)
     width = (ceil_div(problem.m, scales.ROWS) + ceil_div(problem.n, scales.ROWS)) * scales.ROWS
     shape = problem.k // RUN, width

@@ -2,8 +2,8 @@
 
 A block owns 16 rows by `tile.n` columns of D, and its warps take turns along K. In `mma.m16n8k16`
 four lanes share a row of an operand, and which of its elements each lane holds is our choice so
-long as A and B agree. So each lane loads a run of 32 elements, decodes it where it is, and asks
-for its next run at once. Shared memory only adds up the warps' sums, in a fixed order.
+long as A and B agree. So each lane loads a run of 32 elements and decodes it where it is, while its
+next run is under way. Shared memory only adds up the warps' sums, in a fixed order.
 """
 
 import functools
@@ -33,40 +33,58 @@ def _scale_type(format: Format) -> str:
 
 
 class Runs:
-    """A lane's run in each of `layers` layers of one operand, from row `top` down."""
+    """A lane's run in each of `layers` layers of one operand, from row `top` down.
+
+    No load is under a branch: past an edge, a lane reads the last row or run once more.
+    """
 
     def __init__(
         self, format: Format, codes: Buffer, scales: Buffer, strides: tuple[PrimExpr, ...],
-        top: PrimExpr, rows: PrimExpr, runs: PrimExpr, layers: int,
+        runs: PrimExpr, layers: int,
     ) -> None:  # fmt: skip
         self.format, self.codes, self.scales, self.strides = format, codes, scales, strides
-        self.top, self.rows, self.runs = top, rows, runs
+        self.runs, self.layers = runs, layers
         self.vectors = 2 // format.per_byte  # in a run
-        self.words = T.alloc_local((layers, self.vectors * VECTOR), "uint32")
-        self.scale_bytes = T.alloc_local((layers,), "uint32")
+        shape = layers, self.vectors * VECTOR
+        self.words, self.next_words = (T.alloc_local(shape, "uint32") for _ in range(2))
+        self.scale_bytes, self.next_bytes = (T.alloc_local((layers,), "uint32") for _ in range(2))
+        self.starts, self.scale_starts = (T.alloc_local((layers,), "int32") for _ in range(2))
         self.decoder = Decoder(format)
         self.values = self.decoder.values
 
-    def _scales_at(self, row: PrimExpr, run: PrimExpr) -> PrimExpr:
-        _, rows_128, rows_32, one_row, columns_4 = self.strides
-        together = 4 * self.format.block // RUN  # runs whose scales lie side by side
-        start = row // 128 * rows_128 + row % 128 // 32 * rows_32 + row % 32 * one_row
-        return start + run // together * columns_4 + run % together
+    @T.inline
+    @no_type_check
+    def aim(self, top, rows):
+        lda, rows_128, rows_32, one_row, _ = self.strides
+        for layer in T.unroll(self.layers):
+            mine = top + layer * LAYER + T.get_thread_binding() % WARP // QUAD
+            row = T.alloc_var("int32", init=T.min(mine, rows - 1))
+            self.starts[layer] = row * lda
+            self.scale_starts[layer] = (
+                (row >> 7) * rows_128 + (row >> 5 & 3) * rows_32 + (row & 31) * one_row
+            )
 
     @T.inline
     @no_type_check
-    def fetch(self, layer, run):
-        row = self.top + layer * LAYER + T.get_thread_binding() % WARP // QUAD
-        if row < self.rows and run < self.runs:
+    def fetch(self, wanted):
+        together = 4 * self.format.block // RUN  # runs whose scales lie side by side
+        run = T.alloc_var("int32", init=T.min(wanted, self.runs - 1))
+        across = run // together * self.strides[4] + run % together
+        for layer in T.unroll(self.layers):
             for vector in T.unroll(self.vectors):
-                at = row * self.strides[0] + run * self.vectors + vector
+                at = self.starts[layer] + run * self.vectors + vector
                 for word in T.vectorized(VECTOR):
-                    self.words[layer, vector * VECTOR + word] = self.codes[at, word]
-            self.scale_bytes[layer] = self.scales[self._scales_at(row, run)]
-        else:
+                    self.next_words[layer, vector * VECTOR + word] = self.codes[at, word]
+            self.next_bytes[layer] = self.scales[self.scale_starts[layer] + across]
+
+    @T.inline
+    @no_type_check
+    def take(self, run):
+        """Wait for what was fetched. With both scale bytes 0, a run past the end adds nothing."""
+        for layer in T.unroll(self.layers):
             for word in T.unroll(self.vectors * VECTOR):
-                self.words[layer, word] = 0
-            self.scale_bytes[layer] = 0
+                self.words[layer, word] = self.next_words[layer, word]
+            self.scale_bytes[layer] = T.Select(run < self.runs, self.next_bytes[layer], T.uint32(0))
 
     @T.inline
     @no_type_check
@@ -104,27 +122,30 @@ def build(
             warp, lane = thread // WARP, thread % WARP
             top = T.alloc_var("int32", init=T.truncmod(block, tile_rows) * tile.m)
             left = T.alloc_var("int32", init=T.truncdiv(block, tile_rows) * tile.n)
-            a = Runs(a_format, A, a_scales, (lda, a_128, a_32, a_1, a_4), top, M, runs, 2)
-            b = Runs(b_format, B, b_scales, (ldb, b_128, b_32, b_1, b_4), left, N, runs, layers)
+            a = Runs(a_format, A, a_scales, (lda, a_128, a_32, a_1, a_4), runs, 2)
+            b = Runs(b_format, B, b_scales, (ldb, b_128, b_32, b_1, b_4), runs, layers)
             a_values = T.alloc_local((2 * RUN,), "bfloat16")  # as mma wants: the layers in turn
             acc = T.alloc_local((layers * 4,), "float32")
             sums = T.alloc_shared((tile.warps, tile.m, tile.n + PADDING), "float32")
             run = T.alloc_var("int32", init=warp * QUAD + lane % QUAD)
 
             T.clear(acc)
-            for layer in T.unroll(2):
-                a.fetch(layer, run)
-            for layer in T.unroll(layers):
-                b.fetch(layer, run)
+            a.aim(top, M)
+            b.aim(left, N)
+            a.fetch(run)
+            b.fetch(run)
             for _ in T.serial(T.ceildiv(runs * RUN, tile.k)):
+                a.take(run)
+                b.take(run)
                 run += tile.k // RUN
+                a.fetch(run)
+                b.fetch(run)
                 for layer in T.unroll(2):
                     for group in T.unroll(RUN // GROUP):
                         a.decode(layer, group)
                         for i in T.unroll(GROUP // 2):
                             pair = 2 * group * GROUP + 4 * i + 2 * layer
                             a_values[pair : pair + 2] = a.values[2 * i : 2 * i + 2]
-                    a.fetch(layer, run)
                 for layer in T.unroll(layers):
                     for group in T.unroll(RUN // GROUP):
                         b.decode(layer, group)
@@ -134,7 +155,6 @@ def build(
                                 a_values.data, (2 * group + half) * 8, b.values.data, half * 4,
                                 acc.data, layer * 4, T.bool(False),
                             )  # fmt: skip
-                    b.fetch(layer, run)
 
             for layer in T.unroll(layers):
                 for half in T.unroll(2):

@@ -10,11 +10,14 @@ from tirx_kernels.gemm.tilings import MAX_SPLITS, MIN_SPLIT_DEPTH, Tiling
 from tirx_kernels.launch import ceil_div
 from tirx_kernels.toolchain import Architecture
 
-Kernel = Literal["portable", "hopper", "skinny"]  # each is a file beside this one
+Kernel = Literal["portable", "hopper", "skinny", "widened"]  # each is a file beside this one
 
-SKINNY_ROWS = 48  # B is decoded once for every 16 rows of A: beyond this, tiles do better
+SKINNY_ROWS = 32  # B is decoded once for every 16 rows of A: beyond this, tiles do better
+# Decoding in the kernel costs in proportion to M·N, and decoding into memory to M + N. The second
+# is cheaper once M·N / (M + N) passes this.
+WIDEN_FROM = 768
 # A warp takes 128 of K in a step. The narrow tile is for when the wide one would leave SMs idle.
-SKINNY = Tiling(16, 64, 8 * 128, stages=1, warps=8), Tiling(16, 16, 8 * 128, stages=1, warps=8)
+SKINNY = Tiling(16, 32, 8 * 128, stages=1, warps=8), Tiling(16, 16, 8 * 128, stages=1, warps=8)
 HOPPER = Tiling(128, 256, 64, stages=3, warps=8)
 HOPPER_FP8 = Tiling(128, 256, 64, stages=2, warps=8)  # its codes take the third stage's room
 DECODING = Tiling(128, 128, 64, stages=3, warps=8)
@@ -47,6 +50,8 @@ def plan(problem: Problem, streams: bool, tma: bool, arch: Architecture) -> Plan
     if whole_runs and streams and m <= SKINNY_ROWS:
         tiling = next((t for t in SKINNY if t.tiles(m, n) >= 0.5 * arch.sms), SKINNY[-1])
         return Plan("skinny", tiling, 1, ceil_div(k, tiling.k))
+    if k > 0 and not has_block_scaled_mma(arch) and m * n >= WIDEN_FROM * (m + n):
+        return Plan("widened", DECODING, 1, 0)
     kernel: Kernel = "portable"
     tiling = SCALED_MMA if has_block_scaled_mma(arch) else DECODING
     # TileLang keeps coordinates in 32 bits, and a grid's second axis counts 512s of K in 16.

@@ -122,6 +122,7 @@ TESTS = (
     case("k_ends", (131, 0, 5), 80, 48, "fp8", spare=4, extras=("c",)),
     case("masked_m", (9, 0, 3), 40, 96, "nvfp4", extras=("alpha",)),
     case("ends", (9, 70), 40, 96, "mxfp8"),
+    case("ends", (9, 0, 70), 72, 72, extras=("c", "alpha")),
     case("ends", (9, 0, 3), 37, 43, extras=("c",)),  # what TMA cannot address
     case("ends", (0,) * 299 + (2,), 8, 8, label="299 empty, 2"),
     case("ends", (0, 0), 8, 8),

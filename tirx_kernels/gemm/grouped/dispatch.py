@@ -32,7 +32,7 @@ def _suits_hopper(problem: Problem) -> bool:
     return (
         operands_fit
         and tma_reaches(out)
-        and alpha is None
+        and (alpha is None or alpha.is_contiguous())
         and (c is None or (c.dtype == out.dtype and c.stride(2) == 1))
         and (m > tilings.SHORT or b_scales is not None)
         and k > 0

@@ -38,6 +38,7 @@ class Variant:
     b_by_columns: bool  # stored [K, N]
     scale_per_column: bool  # of the product, so for each row of B
     adds: bool
+    has_alpha: bool
 
     @property
     def scaled(self) -> bool:
@@ -63,7 +64,7 @@ class Block:
 
     def __init__(self, variant: Variant, roles: Roles, *tensors: Buffer) -> None:
         self.variant, self.roles, self.tile = variant, roles, variant.tile
-        self.A, self.B, self.Out, self.A_scales, self.B_scales, self.C = tensors
+        self.A, self.B, self.Out, self.A_scales, self.B_scales, self.C, self.alpha = tensors
         tile, dtype = variant.tile, variant.dtype
         self.width = SCALE_BLOCK if variant.scaled else tile.n  # of one wgmma
         self.parts = tile.n // self.width
@@ -168,6 +169,8 @@ class Block:
     def _store(self, job: Any, accs: list[Buffer], epilogue: Epilogue) -> None:
         for part, acc in enumerate(accs):
             left = job.left + part * self.width
+            if self.variant.has_alpha:
+                _scale(acc, self.alpha, T.min(T.max(job.b, job.out), self.alpha.shape[0] - 1))
             if self.variant.adds:
                 _add(acc, self.C, job.out, job.top, left)
             epilogue.store(acc, self.Out, job.top, left, batch=(job.out,))
@@ -179,6 +182,14 @@ def _zero_from(shared, slot, kept, by_columns):
     for i, j in T.Parallel(shared.shape[1], shared.shape[2]):
         if (i if by_columns else j) >= kept:
             shared[slot, i, j] = 0
+
+
+@T.macro
+@no_type_check
+def _scale(acc, alpha, group):
+    factor = T.alloc_var("float32", init=alpha[group])
+    for i, j in T.Parallel(*acc.shape):
+        acc[i, j] *= factor
 
 
 @T.macro
@@ -198,7 +209,7 @@ def _dynamic(name: str, dtype: object, dense_rows: bool = True) -> Any:
 
 @functools.cache
 def build(variant: Variant) -> Any:
-    roles, count = Roles(warpgroups=variant.tile.warps // 4), T.dynamic("count")
+    roles, (count, alphas) = Roles(warpgroups=variant.tile.warps // 4), T.dynamic("count, alphas")
     a_type, b_type = _dynamic("a", variant.dtype), _dynamic("b", variant.dtype)
     out_type, c_type = _dynamic("out", variant.out_dtype), _dynamic("c", variant.out_dtype)
     a_scales_type = _dynamic("sa", "float32")
@@ -208,11 +219,11 @@ def build(variant: Variant) -> Any:
     @no_type_check
     def grouped_hopper(
         A: a_type, B: b_type, Out: out_type, A_scales: a_scales_type, B_scales: b_scales_type,
-        C: c_type, bounds: T.Tensor((count,), "int32"),
+        C: c_type, alpha: T.Tensor((alphas,), "float32"), bounds: T.Tensor((count,), "int32"),
         groups: T.int32, K: T.int32, blocks: T.int32,
     ):  # fmt: skip
         with T.Kernel(blocks, threads=roles.threads):
-            block = Block(variant, roles, A, B, Out, A_scales, B_scales, C)
+            block = Block(variant, roles, A, B, Out, A_scales, B_scales, C, alpha)
             sizes = Out.shape[1], Out.shape[2], K
             if roles.is_consumer():
                 roles.take_registers()
@@ -237,12 +248,11 @@ def _stored(x: Tensor, transpose: bool) -> tuple[list[int], list[int]]:
 def prepare(
     problem: Problem, grouping: Grouping, tile: Tiling, device: torch.device, sms: int
 ) -> launch.Launcher:
-    a, b, out, a_scales, _, c, _, _ = problem
+    a, b, out, a_scales, _, c, alpha, _ = problem
     by_columns = not tma_reaches(a), not tma_reaches(b)
     per_column = a_scales is not None and problem.b_rows_per_scale == 1
-    kernel = build(
-        Variant(tile, grouping, a.dtype, out.dtype, *by_columns, per_column, c is not None)
-    )
+    extras = c is not None, alpha is not None
+    kernel = build(Variant(tile, grouping, a.dtype, out.dtype, *by_columns, per_column, *extras))
 
     (m, n, k), groups = problem.sizes, problem.groups
     blocks = min(sms, len(out) * tile.tiles(m, n))
@@ -255,7 +265,8 @@ def prepare(
         torch.empty(shape, dtype=dtype, device=device)
         for shape, dtype in (((1, 1, 1), torch.float32), ((1, 1, 1), out.dtype), (1, torch.int32))
     )
-    absent = None, None, None, no_scales, no_scales, no_c
+    layouts.append(None if alpha is None else ([alpha.numel()], [1]))
+    absent = None, None, None, no_scales, no_scales, no_c, no_scales.flatten()
 
     def launcher(*tensors: Any) -> None:
         views = [
