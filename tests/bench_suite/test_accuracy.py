@@ -75,3 +75,14 @@ def test_guard_bands_cover_both_ends_and_the_gaps(offset, intact):
     guarded = Guarded((2, 3), (5, 1), torch.float32, "cpu")
     guarded.tensor.as_strided((1,), (1,), guarded.tensor.storage_offset() + offset).zero_()
     assert guarded.intact() == intact
+
+
+def test_a_column_that_errs_more_than_its_neighbours_can_be_judged_by_itself():
+    truth, slip = torch.randn(512, 256).double(), torch.randn(512, 256).double() / 1000
+    slip[:, 9] *= 30
+    right, wrong = (truth + slip).float(), (truth + slip).float()
+    wrong[7, 40] += 0.03
+    by_rows, by_both = (Expectation(truth, right, right.dtype, 0, True, c) for c in (False, True))
+    assert not by_rows.compare(right).passed
+    assert by_both.compare(right).passed
+    assert not by_both.compare(wrong).passed

@@ -185,8 +185,8 @@ def _check_gradients(operator: Operator, case: Case, inputs: Inputs, upstream: T
     for index, got, truth, yardstick in zip(case.gradients, ours, truths, yardsticks, strict=True):
         # A gradient sums over at most the longest axis of the result.
         noise = 2.0**-24 * max(upstream.shape) ** 0.5 * float(truth.square().mean().sqrt())
-        dtype = inputs[index].dtype
-        expectation = Expectation(truth, yardstick, dtype, noise, operator.rounds_operands)
+        uneven = operator.rounds_operands, operator.uneven_columns
+        expectation = Expectation(truth, yardstick, inputs[index].dtype, noise, *uneven)
         what = f"the gradient of input {index}"
         excess = max(excess, require_close(what, [got], Expected([expectation])))
     return excess
@@ -214,14 +214,16 @@ def _check_compiled(
     function: Callable[..., Result], case: Case, inputs: Inputs, expected: Expected
 ) -> None:
     leaves = _leaves(case, inputs)
-    with _OwnCalls() as own:
+    # opcheck compares whole tensors, so padding that an operator leaves unwritten must not vary.
+    blank = functools.partial(patch.object, Tensor, "new_empty", Tensor.new_zeros)
+    with blank(), _OwnCalls() as own:
         results = call_on_copies(function, case, leaves)
     fp8 = any(x.is_floating_point() and x.itemsize == 1 for x in results)
     tolerance = {} if fp8 else OPCHECK_TOLERANCE  # PyTorch compares FP8 exactly or not at all
     if not own.calls:
         raise Failure("no registered operator was called")
     for registered, arguments in own.calls:
-        with patch("torch.allclose", _allclose):
+        with blank(), patch("torch.allclose", _allclose):
             torch.library.opcheck(registered, arguments, **tolerance)
     torch.compiler.reset()
     backend = "inductor" if inputs[0].is_cuda else "aot_eager"  # spares a CPU the C++ compiler

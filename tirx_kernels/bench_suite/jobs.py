@@ -5,10 +5,12 @@ import hashlib
 import importlib
 from typing import Any
 
+import torch
+
 import tirx_kernels
 from tirx_kernels import toolchain
 from tirx_kernels.bench_suite import battery
-from tirx_kernels.bench_suite.spec import Operator, empty_draw, random_draw
+from tirx_kernels.bench_suite.spec import Operator, Staged, empty_draw, random_draw
 from tirx_kernels.toolchain import Architecture
 
 
@@ -32,7 +34,12 @@ def warm(name: str, case_name: str) -> None:
     """Fill the compilers' disk caches."""
     operator = operators()[name]
     case = operator.cases[case_name]
-    case.bind(operator.function)(*case.inputs(random_draw("cuda", seed=0)))
+    inputs = case.inputs(random_draw("cuda", seed=0))
+    case.bind(operator.function)(*inputs)
+    for peer in (case.peers or operator.peers).values():
+        if isinstance(peer, Staged):  # such as torch.compile
+            case.bind(peer.stage)(*inputs)()
+    torch.cuda.empty_cache()  # other processes share the card
 
 
 def inspect(name: str, case_name: str, arch: Architecture) -> list[dict[str, Any]]:

@@ -136,7 +136,8 @@ def _stage_half(x: Tensor, w: Tensor, tokens: Tensor, ends: Tensor) -> Callable[
 
 
 MOE = Operator(
-    "moe", "moe", moe, reference.moe, peers.compiled(peers.moe), rounds_operands=True,
+    "moe", "moe", moe, reference.moe, peers.compiled(peers.moe),
+    rounds_operands=True, uneven_columns=True,
     tests=(
         layer((9, 64, 32, 3, 2), renormalize=True),
         layer((0, 64, 32, 3, 2), train=True),
@@ -150,7 +151,7 @@ MOE = Operator(
 )  # fmt: skip
 MOE_EXPERTS = Operator(
     "moe_experts", "moe", moe_experts, reference.moe_experts, peers.compiled(peers.moe_experts),
-    rounds_operands=True,
+    rounds_operands=True, uneven_columns=True,
     tests=(
         layer((13, 37, 21, 2, 2), "stray", "fp16", views=True),
         layer((20, 64, 32, 2, 2), "skewed"),
