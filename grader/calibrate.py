@@ -15,6 +15,7 @@ from tirx_kernels.bench_suite import results
 
 
 def main(
+    names: Annotated[list[str] | None, typer.Argument(help="Labs; all if none.")] = None,
     output: Annotated[Path, typer.Option("--json", help="Where to write.")] = speed.SHIPPED,
     plot: Annotated[Path | None, typer.Option(help="Only draw the shipped ladder, here.")] = None,
 ) -> None:
@@ -28,14 +29,15 @@ def main(
     rungs = {name for flight in ladder.RUNGS.values() for _, name, _ in flight}
     attempts = [
         judge.Attempt(lab, kernel, Submission(reading.read(path)), judge.Settings(0, gpu))
-        for lab in catalogue.labs()
+        for name in names or ["all"]
+        for lab in catalogue.find_labs(name)
         if (path := catalogue.solution_of(lab, None))
         for kernel in lab.exercises
         if isinstance(kernel, Kernel) and (kernel.points.speed or kernel.name in rungs)
         if kernel.runs_on(gpu.capability)
     ]
     calibration, failures = results.load(speed.SHIPPED), 0
-    ratios = calibration["ratios"][gpu.name] = {}
+    ratios = calibration["ratios"].setdefault(gpu.name, {})
     calibration.setdefault("measured", {})[gpu.name] = results.provenance()
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda attempt: attempt.examine(keep=True), attempts))

@@ -68,7 +68,8 @@ def measure(kernel: Kernel, worker: Worker, trials: correctness.Trials, seed: in
         failure.args = (f"while being timed: {failure}",)
         raise
     noise = abs(reply["peer"] / reply["control"] - 1)
-    floor = _floor(problem.flops(**problem.timed), sum(x.nbytes for x in sets[0]))
+    pace = 2 if problem.operands[0].startswith("float8") else 1  # of tensor cores, over bf16's
+    floor = _floor(problem.flops(**problem.timed) // pace, sum(x.nbytes for x in sets[0]))
     return Measurement(max(reply["student"], 1e-3), reply["peer"], noise, floor)
 
 

@@ -9,6 +9,15 @@ from tirx_kernels.viz.attention import (
     score_tiles,
 )
 from tirx_kernels.viz.banks import bank_map, bank_request, swizzle_map
+from tirx_kernels.viz.experts import expert_load, expert_tiles, sorted_picks
+from tirx_kernels.viz.formats import (
+    format_values,
+    gradient_range,
+    lost_values,
+    scaled_product,
+    split_terms,
+    training_run,
+)
 from tirx_kernels.viz.occupancy import latency_hiding, occupancy
 from tirx_kernels.viz.order import tile_order, tile_waves
 from tirx_kernels.viz.ownership import fragment, ownership
@@ -36,12 +45,17 @@ __all__ = [
     "blocks_on_sms",
     "error_growth",
     "error_map",
+    "expert_load",
+    "expert_tiles",
     "flash_tiling",
     "footprint",
+    "format_values",
     "fragment",
+    "gradient_range",
     "ladder",
     "ladders",
     "latency_hiding",
+    "lost_values",
     "number_formats",
     "occupancy",
     "online_softmax",
@@ -49,13 +63,17 @@ __all__ = [
     "ownership",
     "paged_cache",
     "roofline",
+    "scaled_product",
     "score_tiles",
     "sector_map",
     "shuffle_tree",
+    "sorted_picks",
+    "split_terms",
     "stored_by",
     "swizzle_map",
     "tile_order",
     "tile_waves",
     "tiling",
     "timeline",
+    "training_run",
 ]

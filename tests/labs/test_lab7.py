@@ -1,0 +1,184 @@
+"""Lab 7's exercises against the mistakes that students make, and its pictures."""
+
+import dataclasses
+from random import Random
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+from grader import catalogue, correctness, reading
+from grader.exercises import lab7, lab7_maths, lab7_training
+from grader.submission import Submission
+from grader.technique import Evidence, Launched
+from tirx_kernels import viz
+
+
+@pytest.fixture
+def grade_at(grade_lesson, monkeypatch):
+    """Grade an edited solution on one of its exercise's sizes, since all of them take seconds."""
+
+    def run(name, index, *edits, **options):
+        lab, kernel = catalogue.find_exercise(name)
+        problem = dataclasses.replace(kernel.problem, sizes=[kernel.problem.sizes[index]])
+        found = lab, dataclasses.replace(kernel, problem=problem)
+        monkeypatch.setattr(catalogue, "find_exercise", lambda _: found)
+        return grade_lesson(name, *edits, **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "index", "edit", "words"),
+    [
+        ("quantise_blocks", 1, ("tl.abs(x)", "x"), "is `tl.abs` missing"),
+        ("quantise_blocks", 1, ("axis=1), 1e-4)", "axis=1), 0.0)"), "codes are 0/0"),
+        ("quantise_blocks", 1, (" / 448", ""), "divide by 448"),
+        ("quantise_blocks", 1, ("x / scales", "x * scales"), "divided by its own block's"),
+        ("quantise_blocks", 0, (").to(tl.float8", ").to(tl.bfloat16).to(tl.float8"), "round once"),
+        ("quantise_blocks", 2, ("return codes, scales", "return codes"), "return 2 tensor(s)"),
+        ("quantise_blocks", 2, ("codes, scales\n", "scales, codes\n"), "codes are torch.float32"),
+        ("matmul_fp8", 2, ("(a, tl.trans(b))", "(a.to(tl.bfloat16), tl.trans(b).to(tl.bfloat16))"), "multiplies bfloat16 values, and this exercise asks for float8_e4m3fn"),  # noqa: E501
+        ("matmul_fp8", 0, ("a_scale * b_scale", "a_scale"), "scales of B are not applied"),
+        ("matmul_fp8", 0, ("tl.program_id(1) * blocks + ", ""), "first row of `b_scales`"),
+        ("matmul_fp8", 0, ("blocks + block", "blocks"), "scales of its first block"),
+        ("matmul_fp8", 0, ("+= tl.dot(a, tl.trans(b))", "= tl.dot(a, tl.trans(b), acc)"), "scaled again"),  # noqa: E501
+        ("quantise_mxfp4", 1, ("0x7FFFFF", "0x800000"), "is 3: half of this scale would do"),
+        ("quantise_mxfp4", 1, ("0x7FFFFF", "0x400000"), "are clipped"),
+        ("quantise_mxfp4", 1, ("even | odd << 4", "odd | even << 4"), "belongs in the low half"),
+        ("gemv_mxfp4", 1, ("even, odd =", "odd, even ="), "halves of each byte are swapped"),
+        ("gemv_mxfp4", 1, ("-0x7E400000", "0x01C00000"), "bit 3 of a code is its sign"),
+        ("gemv_mxfp4", 1, ("(exponents << 23).to(tl.float32, bitcast=True)", "exponents"), "It is an exponent"),  # noqa: E501
+        ("matmul_split", 0, ("rest -= piece.to(tl.float32)", "rest *= 0"), "first parts alone"),
+        ("matmul_split", 0, ("part = tl.dot(a1, b1, part)", "pass"), "lacks A1 B1:"),
+        ("matmul_split", 0, ("range(3):", "range(3):\n        rest *= index < 2"), "lacks A0 B2 and A2 B0"),  # noqa: E501
+        ("matmul_split", 2, ("(a2, b0)", "(a2.to(tl.float32), b0.to(tl.float32))"), "asks for bfloat16"),  # noqa: E501
+    ],
+)  # fmt: skip
+def test_a_mistake_is_named(grade_at, name, index, edit, words):
+    verdict = grade_at(name, index, edit)
+    assert verdict.checks["correct"] == "failed"
+    assert words in verdict.text
+
+
+def test_the_given_quantiser_clips(grade_at):
+    assert "largest weights are clipped" in grade_at("quantise_mxfp4", 0, given=True).text
+
+
+def test_a_quantiser_may_multiply_by_the_reciprocal(grade_at):
+    assert grade_at("quantise_blocks", 0, ("x / scales[:, None]", "x * (1 / scales)[:, None]"))
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (("2.0**least_exponent", "1e-30"), "round_to_format(0.005, 3, -6, 448.0) gave 0.0048828"),
+        (("round(x / step)", "math.floor(x / step + 0.5)"), "(17.0, 3, -6, 448.0) gave 18.0"),
+        (("max(-largest,", "max(-1e9,"), "should give -448.0"),
+    ],
+)
+def test_a_wrong_rounding_gets_a_counterexample(grade_lesson, edit, words):
+    assert words in grade_lesson("round_to_format", edit).text
+
+
+def trained(name, *edits):
+    """What is wrong with the edited solution in one of the grader's runs."""
+    path = catalogue.solution_of(lab7.LAB, None)
+    source, names = Submission(reading.read(path)).extract("train_mixed").text, {}
+    for old, new in edits:
+        assert old in source
+        source = source.replace(old, new)
+    exec(source, names)
+    report = lab7_training.try_training(names["train_mixed"], name, 1)
+    return lab7_training.verify({(name, 1): report})
+
+
+@pytest.mark.parametrize(
+    ("name", "edits", "words"),
+    [
+        ("faint", [("half) * scale", "half)"), ("float() / scale", "float()")], "loss itself"),
+        ("faint", [("float() / scale", "float()")], "divided by the scale that"),
+        ("faint", [("grad.float() / scale", "grad / scale")], "converted to fp32 before"),
+        ("faint", [("master.half()", "master.clone()")], "must run in fp16"),
+        ("loud", [("not torch.isfinite(gradient).all()", "False")], "overflow reached the weights"),
+        ("loud", [("scale / 2", "scale")], "The scale never fell"),
+        ("slow", [("weights.clone()", "weights.half()"), ("master.half()", "master.clone()")], "fp32 master copy"),  # noqa: E501
+        ("storm", [("scale * 2", "scale")], "Double it again"),
+    ],
+)  # fmt: skip
+def test_training_needs_each_part_of_the_recipe(name, edits, words):
+    assert words in trained(name, *edits)
+
+
+def test_a_sum_that_is_cut_off_is_told_to_promote():
+    a, b = correctness.Trials(lab7.MATMUL_SPLIT, 0).at({"M": 32, "N": 32, "K": 4096}).inputs
+    total = torch.zeros(32, 32)
+    for left, right in zip(a.double().split(4, 1), b.double().split(4), strict=True):
+        exact = total + left @ right
+        total = exact.float()
+        total = torch.where(total.abs() > exact.abs(), total.nextafter(0 * total), total)
+    with pytest.raises(correctness.WrongValues, match="lean toward zero"):
+        correctness.check_values(lab7.MATMUL_SPLIT, (a, b), total)
+
+
+@pytest.mark.parametrize(
+    ("rule", "good", "lazy", "words"),
+    [
+        (lab7.reads_once, {"bytes_read": 1000}, {"bytes_read": 2000}, "2.0 times"),
+        (lab7.keeps_weights_packed, {"bytes_written": 8}, {"bytes_written": 3700}, "3,700 bytes"),
+        (lab7.keeps_weights_packed, {}, {"copies": ["_to_copy"]}, "PyTorch moves data"),
+    ],
+)
+def test_a_rule_tells_the_technique_from_its_absence(rule, good, lazy, words):
+    def judged(copies=(), **facts):
+        launch = Launched("kernel", "triton", from_library=False, **facts)
+        return rule(Evidence("sm_90a", 0, [launch], 0, 1000, 8, copies))
+
+    assert judged(**good) is None
+    assert words in judged(**lazy)
+
+
+def test_the_rounding_question_agrees_with_ml_dtypes():
+    names = ("float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "float6_e3m2fn")
+    types = {form: getattr(ml_dtypes, name) for form, name in zip(lab7.FORMATS, names, strict=True)}
+    question = lab7.LAB.exercises[0]
+    for x, *form in question.arguments(Random(0)):
+        cast = np.clip(x, -form[2], form[2]).astype(types[tuple(form)])
+        assert question.truth(x, *form) == float(cast)
+
+
+def test_the_mxfp4_reference_agrees_with_ml_dtypes():
+    (w,) = correctness.Trials(lab7.QUANTISE_MXFP4, 0).at({"N": 16, "K": 256}).inputs
+    codes, scales = lab7_maths.quantise_mxfp4(w)
+    factors = scales.numpy().view(ml_dtypes.float8_e8m0fnu).astype(float).repeat(32, axis=1)
+    cast = (w.double().numpy() / factors).astype(ml_dtypes.float4_e2m1fn).astype(float)
+    assert np.array_equal(lab7_maths.dequantise_mxfp4(codes, scales), cast * factors)
+
+
+def legend(owner):
+    return [text.get_text() for text in owner.get_texts()]
+
+
+def test_each_formats_error_is_flat_only_inside_its_window():
+    octaves, e4m3 = viz.format_values().axes[1].lines[2].get_data()
+    inside = (octaves > -6) & (octaves < 8)
+    assert e4m3[inside] == pytest.approx(2.7, abs=0.15)
+    assert (e4m3[~inside] > 3).all()
+
+
+def test_lost_values_are_counted():
+    (axes,) = viz.lost_values([[1, 2, 3, 0]], {"coarse": [[0, 2.1, 4, 0]]}).axes
+    assert axes.get_title("left") == "coarse: 50% spoilt"
+    assert axes.images[0].get_array().tolist() == [[2, 0, 1, 0]]
+
+
+def test_underflowing_gradients_are_counted_before_and_after_scaling():
+    picture = viz.gradient_range([2.0**-30, -(2.0**-26), 2.0**-20, 1.0], 4)
+    assert legend(picture.legends[0]) == ["× 1: 50% become zero", "× 4: 25% become zero"]
+
+
+def test_a_training_run_shows_its_scale_only_if_it_has_one():
+    assert len(viz.training_run({"fp32": [1, 0.5]}).axes) == 1
+    scale = viz.training_run({"fp16": [1, 0.5]}, [8, 4]).axes[1]
+    assert scale.lines[0].get_ydata().tolist() == [3, 2]
