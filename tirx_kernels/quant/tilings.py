@@ -54,7 +54,7 @@ def quantise(width: int, format: str) -> Tiling:
 def gated(width: int, format: str) -> Tiling:
     """For kernels that read two values for each that they quantise."""
     tiling = quantise(width, format)
-    return Tiling(2 * tiling.rows, tiling.block, warps=2) if format.endswith("fp4") else tiling
+    return Tiling(tiling.rows, tiling.block, warps=2) if format.endswith("fp4") else tiling
 
 
 def whole_rows(width: int, format: str) -> Tiling:
@@ -62,6 +62,15 @@ def whole_rows(width: int, format: str) -> Tiling:
     block = max(covering(width), NARROWEST) if width <= WIDEST_ROW else PIECE
     rows, per_thread = max(1, 2048 // block), 64 if format.endswith("fp4") else 32
     return Tiling(rows, block, warps=rows * block // (32 * per_thread))
+
+
+def row_pieces(width: int) -> tuple[Tiling, int]:
+    """`whole_rows` for e2m1 in eighths, and how many of those hold any of the row."""
+    whole = whole_rows(width, "nvfp4")
+    if whole.block < PIECE or width > WIDEST_ROW:
+        return whole, 1
+    eighth = Tiling(whole.rows, whole.block // 8, whole.warps)
+    return eighth, eighth.pieces(width)
 
 
 def resident_programs(tiling: Tiling, arch: Architecture) -> int:

@@ -48,7 +48,10 @@ def permute(
             mine = tl.load(rows + token * K + j, (token >= 0) & (token < M), -1) == row
             weight += tl.where(mine, _gather(weights, weights_strides, M, K, token, j), 0.0)
         values *= weight
-    tl.store(y + row * width + cols, values, (row < R) & (cols < width))
+    # Each row of x is wanted K times, far apart: y must not push it out of L2.
+    tl.store(
+        y + row * width + cols, values, (row < R) & (cols < width), eviction_policy="evict_first"
+    )
 
 
 @triton.jit(do_not_specialize=["M", "R"])

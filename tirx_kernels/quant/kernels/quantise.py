@@ -35,28 +35,36 @@ def quantise(
 @no_type_check
 def quantise_per_token(
     x, codes, scales, token_scales, shape, geometry,
-    LAYOUT: tl.constexpr, NATIVE: tl.constexpr, WIDE: tl.constexpr,
+    LAYOUT: tl.constexpr, NATIVE: tl.constexpr, HELD: tl.constexpr, WIDE: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """`HELD` pieces stay in registers. In one piece, a row would be padded to a power of two."""
     _, width = sizes(shape)
     place, shape = blocks.locate(tl.program_id(0), shape, geometry, ROWS)
     rows, cols = place[2], tl.arange(0, BLOCK)[None, :]
 
-    held = blocks.load(x, shape, rows, cols)
-    amax = formats.amax(formats.amax_of_blocks(blocks.in_blocks(held, "nvfp4")), 1)
+    held = ()
+    for i in tl.static_range(HELD):
+        held += (blocks.load(x, shape, rows, i * BLOCK + cols),)
+    peaks = formats.amax_of_blocks(blocks.in_blocks(held[0], "nvfp4"))
+    for i in tl.static_range(1, HELD):
+        others = formats.amax_of_blocks(blocks.in_blocks(held[i], "nvfp4"))
+        peaks = tl.maximum(peaks, others, propagate_nan=tl.PropagateNan.ALL)
+    amax = formats.amax(peaks, 1)
     if WIDE:
-        for start in range(BLOCK, width, BLOCK):
+        for start in range(HELD * BLOCK, width, BLOCK):
             more = formats.amax(blocks.load(x, shape, rows, start + cols), 1)
             amax = tl.maximum(amax, more, propagate_nan=tl.PropagateNan.ALL)
     t = tl.div_rn(amax[:, None], formats.E4M3_MAX * formats.E2M1_MAX)
     tl.store(token_scales + rows, t, inside(shape, rows, 0))
     g = formats.finite(tl.div_rn(1.0, t))
 
-    blocks.store_quantised(
-        held, codes, scales, g, shape, geometry, place, 0, "nvfp4", LAYOUT, NATIVE
-    )
+    for i in tl.static_range(HELD):
+        blocks.store_quantised(
+            held[i], codes, scales, g, shape, geometry, place, i * BLOCK, "nvfp4", LAYOUT, NATIVE
+        )
     if WIDE:
-        for start in range(BLOCK, width, BLOCK):
+        for start in range(HELD * BLOCK, width, BLOCK):
             piece = blocks.load(x, shape, rows, start + cols)
             blocks.store_quantised(
                 piece, codes, scales, g, shape, geometry, place, start, "nvfp4", LAYOUT, NATIVE
@@ -77,10 +85,8 @@ def prepare(
 def prepare_per_token(
     x: Tensor, codes: Tensor, scales: Tensor, token_scales: Tensor, *, layout: str
 ) -> launch.Launcher:
-    tiling, native = (
-        tilings.whole_rows(x.shape[-1], "nvfp4"),
-        formats.encodes_e4m3(launch.target(x)),
-    )
+    width, native = x.shape[-1], formats.encodes_e4m3(launch.target(x))
+    tiling, held = tilings.row_pieces(width)
     tiles, geometry = blocks.plan(x.shape, scales, None, layout, tiling)
-    scalars = geometry, layout, native, x.shape[-1] > tiling.block
+    scalars = geometry, layout, native, held, width > held * tiling.block
     return launcher(quantise_per_token, (tiles,), (x,), *scalars, tiling=tiling)
