@@ -170,6 +170,7 @@ QUANT_NVFP4 = _operator(
         forth("nvfp4", 3, 5, 520, outer="per matrix"),
         forth("nvfp4", 131, 38, layout="128x4", dtype="fp16", lay="misaligned"),
         forth("nvfp4", 2, 3, 1000, outer="per token"),
+        forth("nvfp4", 2, 2096, outer="per token"),
         forth("nvfp4", 1, 16402, layout="128x4", outer="per token", dtype="fp32"),
         forth("nvfp4", 4113, 4096, layout="128x4", outer="global", thorough=True, gpu_only=True),
         forth("nvfp4", 515, 7168, outer="per token", thorough=True, gpu_only=True),
