@@ -1057,7 +1057,7 @@ for opcode, count in kernels[0].opcodes.items():
 # python grader/check.py lab4
 # ```
 #
-# **Read the library.** `tirx_kernels/gemm/hopper.py` is your last kernel for any strides and sizes. Find how it takes a transposed operand without copying it, and where the pieces of a split $K$ are put. Then read `tirx_kernels/tirx_lite/epilogue.py`: why does it wait with `T.tma_store_wait(1)`, where section 8 has 0?
+# **Read the library.** `tirx_kernels/gemm/hopper.py` is your last kernel for any strides and sizes, with the consumers' loop in `hopper_loops.py` beside it. Find how it takes a transposed operand without copying it, and where the pieces of a split $K$ are put. Then read `tirx_kernels/tirx_lite/epilogue.py`: why does it wait with `T.tma_store_wait(1)`, where section 8 has 0?
 #
 # **Stretch.** While your consumers write a tile to shared memory, the tensor cores stand idle: that is the pause between tiles in the timeline. Give each of the two warpgroups a tile of its own, half as large, and let them take turns with the ring, so that one multiplies while the other stores. This is called *ping-pong*. Which steps does each warpgroup wait for, and what keeps it from being a whole lap early? Get it through the simulator, with several values of `sim.simulate(seed=...)`, before you let it near a GPU.
 #

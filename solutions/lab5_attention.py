@@ -289,7 +289,7 @@ print(f"largest error: {(acc / total[:, None] - exact).abs().max():.0e}")
 #
 # **Mask only the step that needs it.** When the keys do not fill the last step, a masked load gives zeros for the rest. In a GEMM that was enough. Here a key of zeros scores 0, and $e^0$ is a weight like any other. The score that has no weight is $-\infty$, so the *scores* must be masked too, with `tl.where(condition, s, -float("inf"))`. That is another instruction or two for each score, and only the last step has any use for them. So loop over the whole steps with no mask at all, and take the partial one after the loop.
 #
-# **Take tall tiles.** Intensity is `BLOCK_M`, and a thread must hold its share of both the scores and `acc`. With 128 queries and 8 warps, each warp has 16 whole rows. Shared memory takes the queries, and a tile of $K$ and of $V$ for each stage. With $D = 128$, steps of 128 keys in three stages come to $32 + 3 \times 64 = 224$ KB. An H100 has that, and many cards have only 99, so ask: `launch.target(q).shared_bytes` is the limit of the card that `q` is on, or of the simulated one.
+# **Weigh the tile's height.** Intensity is `BLOCK_M`, but a thread must hold its share of both the scores and `acc`. With 128 queries and 8 warps, each warp has 16 whole rows. Shared memory takes the queries, and a tile of $K$ and of $V$ for each stage. With $D = 128$, steps of 128 keys in three stages come to $32 + 3 \times 64 = 224$ KB. An H100 has that, and many cards have only 99, so ask: `launch.target(q).shared_bytes` is the limit of the card that `q` is on, or of the simulated one.
 #
 # A Triton kernel can call other `@triton.jit` functions, which are pasted in where they are called and may return several values. These two do the addressing for the rest of the lab. In $[B, L, H, D]$, one head's consecutive tokens lie $H \cdot D$ elements apart.
 
@@ -332,7 +332,7 @@ def tile_of(head_ptr, start, SIZE: tl.constexpr, H: tl.constexpr, D: tl.constexp
 #
 # <details><summary>Hint 3</summary>
 #
-# Loop up to `whole = Lk // BLOCK_N * BLOCK_N`, and put the last step under `if whole < Lk:`. For speed, 128 queries, 64 keys, 8 warps and 3 stages fit every card since the A100: that is 128 KB on an H100, and 96 KB on the small cards, where Triton keeps one buffer fewer than it has stages. With 227 KB, 128 keys gain a little, but take nearly all of a thread's 255 registers. Then try the opposite: 64 queries, 64 keys and 4 warps. Two such blocks fit on an H100's SM, and one can multiply while the other does its softmax.
+# Loop up to `whole = Lk // BLOCK_N * BLOCK_N`, and put the last step under `if whole < Lk:`. For speed, 128 queries, 64 keys, 8 warps and 3 stages fit every card since the A100: that is 128 KB on an H100, and 96 KB on the small cards, where Triton keeps one buffer fewer than it has stages. With 227 KB, 128 keys gain a little, but take nearly all of a thread's 255 registers. Then try the opposite: 64 queries, 64 keys and 4 warps. Two such blocks fit on an H100's SM, and one can multiply while the other does its softmax. That is our solution's tiling.
 #
 # </details>
 
@@ -391,8 +391,7 @@ def flash_kernel(
 
 def tiling_for(q):
     # BEGIN ANSWER
-    keys = 128 if launch.target(q).shared_bytes >= 227 * 1024 else 64
-    return {"BLOCK_M": 128, "BLOCK_N": keys, "num_warps": 8, "num_stages": 3}
+    return {"BLOCK_M": 64, "BLOCK_N": 64, "num_warps": 4, "num_stages": 3}
     # STARTER
     # return {"BLOCK_M": 64, "BLOCK_N": 32, "num_warps": 4, "num_stages": 1}
     # END ANSWER
