@@ -17,12 +17,16 @@ def test_the_recorded_run_covers_every_benchmark_and_says_where_it_came_from(fam
     assert "H100" in run["gpu"] and run["driver"] and run["commit"] and run["versions"]["triton"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_readme_quotes_the_recorded_run(family):
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
-    for row in results.recorded(family)["benchmarks"]:
-        if row["target"]:
-            assert re.search(rf"\| `{row['operator']}` \|.*\| {row['speed']:.3f} \|", readme)
+def test_the_docs_quote_the_recorded_runs():
+    rows = [row for family in FAMILIES for row in results.recorded(family)["benchmarks"]]
+    targeted = {(row["operator"], f"{row['speed']:.3f}") for row in rows if row["target"]}
+
+    def quoted(page):
+        text = (Path(__file__).parents[2] / page).read_text()
+        return set(re.findall(r"^\| `(\w+)` \|.*\| (\d\.\d{3}) \|$", text, re.M))
+
+    assert quoted("docs/performance.md") == targeted
+    assert set() < quoted("README.md") <= targeted
 
 
 @pytest.mark.parametrize(("text", "words"), [('{"format": 2}', "has format 2"), ("{", "not JSON")])

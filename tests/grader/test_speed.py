@@ -29,8 +29,7 @@ def test_targets_ship_for_the_timed_exercises():
     timed = [e.name for lab in catalogue.labs() for e in lab.exercises if e.points.speed]
     shipped = results.load(speed.SHIPPED)["ratios"]
     assert set(timed) <= set(shipped["NVIDIA H100 80GB HBM3"])
-    # An H200 measures these three from the solutions, as any other card does.
-    assert set(timed) - set(shipped["NVIDIA H200"]) == {"softmax", "matvec", "matmul_triton"}
+    assert set(timed) <= set(shipped["NVIDIA H200"])
 
 
 def test_another_gpus_target_is_remembered(tmp_path, monkeypatch):

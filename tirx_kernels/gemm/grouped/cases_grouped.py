@@ -108,7 +108,7 @@ def _pytorch(a: Tensor, b: Tensor, **options: Any) -> Callable[[], object]:
     return functools.partial(torch._grouped_mm, *operands, offs=offsets)
 
 
-BOTH = {"gradients": (0, 1)}
+BOTH: dict[str, Any] = {"gradients": (0, 1)}
 TESTS = (
     case("ends", (0, 130, 0, 0, 7, 128, 0), 248, 136, spare=130, sms=2, **BOTH),
     case("ends", (128, 3), 40, 24, thorough=True, **BOTH),

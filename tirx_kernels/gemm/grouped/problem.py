@@ -55,7 +55,8 @@ class Problem(NamedTuple):
         """From the tensors as the caller gave them. Every view starts where its tensor does."""
         a_scales, b_scales, c, alpha, bounds = others
         if grouping == "depth":
-            a, b, a_scales, b_scales = (x if x is None else x.T for x in (a, b, a_scales, b_scales))
+            a, b = a.T, b.T
+            a_scales, b_scales = (x if x is None else x.T for x in (a_scales, b_scales))
         a, b, out = _batched(a), _batched(b), _batched(out)
         if a_scales is not None:
             blocks = ceil_div(depth_of(a), SCALE_BLOCK["fp8"])

@@ -54,7 +54,8 @@ def grouped_gemm(
     """Rows outside every group give zeros here."""
     dtype = _precision(a, a_scales, alpha)
     if k_ends is not None:
-        a, b, a_scales, b_scales = (x if x is None else x.T for x in (a, b, a_scales, b_scales))
+        a, b = a.T, b.T
+        a_scales, b_scales = (x if x is None else x.T for x in (a_scales, b_scales))
     a, b = values_of(a, a_scales, dtype), values_of(b, b_scales, dtype)
     pieces: list[tuple[Any, Tensor]]  # where in the result, and what
     if k_ends is not None:

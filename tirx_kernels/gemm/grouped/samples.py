@@ -65,4 +65,4 @@ def noise(
     if a.is_cuda and a.dtype == b.dtype == E4M3:
         rounding = max(rounding, FP8_ROUNDING)
     sizes = product(x, y) if alpha is None else product(x, y, alpha=alpha.square())
-    return rounding * sizes.sqrt().double()
+    return sizes.sqrt().double().mul(rounding)
