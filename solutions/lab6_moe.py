@@ -44,7 +44,7 @@ device = setup()
 #
 # Here $\text{silu}(g) = g \cdot \text{sigmoid}(g)$, a ReLU with its corner rounded, and the combination is called *SwiGLU*. $W_1$ is $[2F, H]$, the gate's rows and then up's, and $W_2$ is $[H, F]$. As in `torch.nn.Linear`, a weight matrix has a *row* for each output.
 #
-# These weights hold most of what a model knows, so more of them make a better model. But each weight costs every token two FLOPs. A mixture of experts cuts that tie. It has $E$ such networks, the *experts*, and each token uses only $k$. To choose them, a small product, the *router*, gives the token a *logit* for every expert. A softmax turns the logits into probabilities $p$, the $k$ largest win, and their results are mixed:
+# These weights hold most of what a model knows, so more of them make a better model. But each weight costs every token two FLOPs. A mixture of experts cuts that tie. It has $E$ such networks, the *experts*, and each token uses only $k$. To choose them, a small product, the *router*, gives the token a score, or *logit*, for every expert. A softmax turns the logits into probabilities $p$, the $k$ largest win, and their results are mixed:
 #
 # $$y = \sum_{e \,\in\, \text{top } k} p_e \; z_e$$
 #
@@ -207,7 +207,7 @@ if check(most_tiles):
         print(f"{name:32}{needed:4} tiles, in a grid of {grid}")
 
 # %% [markdown]
-# Not knowing costs only a few dozen programs that do nothing.
+# Not knowing costs only a few dozen spare tiles, whose programs do nothing.
 #
 # ## 3. Routing
 #
@@ -233,7 +233,7 @@ for rule in ("by value", "by index"):
 #
 # `route_tokens(logits, k)` takes contiguous fp32 `logits` $[T, E]$ and an int $k$, with $T \ge 1$ and $1 \le k \le E \le 256$. It returns int32 `ids` and fp32 `weights`, both $[T, k]$: each token's $k$ most probable experts, in any order, and their probabilities. Ties may be broken either way. Logits may be as large as ±200, but those of one row lie within 50 of each other.
 #
-# From here on, to use the technique the work must be done in Triton, and **the host may never wait**. The grader sees `.item()`, `.tolist()`, `if tensor:` and their like, with or without a GPU. Nor may it `print` a tensor, so take that out when you have finished debugging.
+# From here on, to use the technique the work must be done in Triton, and **the host may never wait**. The grader sees `.item()`, `.tolist()`, `if tensor:` and their like, with or without a GPU. Printing a tensor waits too, so take that out when you have finished debugging.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -404,6 +404,8 @@ check(expert_offsets)
 # ### Exercise 4 (modify): `sort_picks`
 #
 # `sort_picks(ids, offsets)` takes `ids` as before and its `offsets`. It returns int32 `order` $[P]$, which holds every pick's number once, each in one of its expert's rows. Any order within an expert passes. `offsets` must stay as it is. Start from a copy of `count_kernel`, under a new name.
+#
+# Mind the picks past the end: they must not move a real cursor. The simulator serves requests in order, so there they come last and do no harm. On a GPU they may come first, and push real picks into the next expert's rows.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -827,7 +829,7 @@ print("by token:", by_pick.view(7, 2).tolist())
 #
 # ### Exercise 8 (from scratch): `moe_layer`
 #
-# `moe_layer(x, logits, w1, w2, k)` returns what `loop_layer` does, bf16 $[T, H]$. `x`, `logits`, `w1` and `k` are as in exercises 2 and 7, and `w2` is contiguous bf16 $[E, H, F]$. Hidden values and each pick's result may be rounded to bf16, but the sum over a token's picks is taken in fp32. Either way back passes. Call your earlier functions.
+# `moe_layer(x, logits, w1, w2, k)` returns what `loop_layer` does, bf16 $[T, H]$. `x`, `logits`, `w1` and `k` are as in exercises 2 and 7, and `w2` is contiguous bf16 $[E, H, F]$. Hidden values and each pick's result may be rounded to bf16, but the sum over a token's picks is taken in fp32. Either way back passes, and PyTorch may clear a buffer or cast the result. Call your earlier functions.
 #
 # To use the technique, at most two launches may multiply, gate and up may not go through memory, nothing may spill, and the host may not wait. On a GPU it races the same plan written with PyTorch's sort and grouped GEMM, on our layer with 4096 tokens.
 #
@@ -924,7 +926,7 @@ if layer_verdict.checks["technique"] == "passed":
     print(f"Without padding, the products would be {6 * 500 * 128 * 256 / 1e6:.0f} MFLOP.")
 
 # %% [markdown]
-# The list is the same for every routing, so a CUDA graph can hold it. The bookkeeping moves a few KB, and no token is copied.
+# The list is the same for every routing, so a CUDA graph can hold it. The bookkeeping moves a few KB, and no token is copied. The products do more FLOPs than the rows need, because with about 100 rows for each expert much of a tile is padding.
 #
 # Now the stopwatch, on our layer. With a GPU, the ladder shows your layer as `check` timed it. Without one it shows our solution, as recorded. The library's `moe` starts from the router's weights, so its time includes a small product that the others are spared.
 
@@ -946,7 +948,7 @@ def by_tokens():
 
 sweep = measured("lab6.tokens", by_tokens, oldest_gpu=80)
 times = sweep["4096"]
-rungs = {"a loop over the experts": times["sorted"] / first_times["loop"], "PyTorch, sorted": 1.0}
+rungs = {"a loop over the experts": times["sorted"] / first_times["loop"], "sorted PyTorch": 1.0}
 if "timing" in layer_verdict.details:
     rungs["your moe_layer"] = layer_verdict.details["timing"]["ratio"]
 elif device == "cpu" and (ratio := target_for(CARD, "moe_layer")):
@@ -955,20 +957,20 @@ rungs["tirx_kernels.moe"] = times["sorted"] / times["library"]
 for name, speed in rungs.items():
     time = times["sorted"] / speed
     print(f"{name:26}{time:7.0f} µs{FLOPS / time / 1e6:5.0f} TFLOP/s")
-viz.ladder(rungs, "4096 tokens, 8 of 64 experts, H = 1024, F = 512", peer="PyTorch, sorted")
+viz.ladder(rungs, "4096 tokens, 8 of 64 experts, H = 1024, F = 512", peer="sorted PyTorch")
 
 # %% [markdown]
-# How was your prediction? The great step is the first, from the loop to the sort, and it needs no kernel of your own: it ends the waiting and fills the card. Section 5's loop, which did not wait, shows that the waiting was the larger part. Fusing is the second step, and it is the one that PyTorch's operators cannot take for you. These TFLOP/s count only real rows, and the time includes the routing, the sort and the sum.
+# How was your prediction? The great step is the first, from the loop to the sort, and it needs no kernel of your own: it ends the waiting and fills the card. Section 5's loop, which the host had no part in, shows that the larger loss was the host's: its waiting, and Python's time for each launch, which the waiting leaves in full view. Fusing is the second step, and it is the one that PyTorch's operators cannot take for you. These TFLOP/s count only real rows, and the time includes the routing, the sort and the sum.
 #
 # ## 10. What the library adds
 #
-# Open `tirx_kernels/moe/layers.py` at `_run_fused`. It has your five steps: `kernels/route.py` strikes out winners by index, and `kernels/experts.py` is your `gather_swiglu`. (What we call $T$ and $F$ is `M` and `I` there.) These are the differences, and their reasons.
+# Open `tirx_kernels/moe/layers.py`, and follow `moe` to `_run_fused` and `_both_products`. They have your five steps: `kernels/route.py` strikes out winners by index, and `kernels/experts.py` is your `gather_swiglu`. (There, $T$ and $F$ are `M` and `I`, and a pick is a *pair*.) These are the differences, and their reasons.
 #
 # **A sort without atomics.** In `kernels/plan.py`, each program stores a tally of its own chunk of the picks. A second kernel adds up the tallies of the chunks *before* its own, and so knows where its picks begin within each expert. That takes two launches where you have five, counting the fill and the copy. It is also *stable*: an expert's picks keep their order. The forward pass does not care, but the sum of exercise 6 runs over rows, so with a ticket machine the gradient's last bits would differ from run to run.
 #
 # **Padding in memory.** You pad only in registers. The library starts every expert on a whole tile, and leaves the rows between unused. Its buffers have `most_tiles` tiles of rows; find your formula in `permutation.py`. Then no tile can hang over another expert's rows. That matters because TMA moves whole boxes, and can clip them only at a tensor's edge.
 #
-# **Lab 4's GEMM for the second product.** Its rows are contiguous and aligned, so on Hopper it can have TMA, warp roles and persistent blocks, in `tirx_kernels/gemm/grouped/hopper.py`. One tile's stores then overlap the next one's loads, which counts when a tile has only $F/64 = 8$ steps. A persistent block needs no spare programs and no search, either. Its tiles only move forward, so it walks along the experts as it goes, in `walk.py`. The price is that TMA cannot scatter, so the results stay sorted, and the last kernel *gathers* each token's $k$ rows. The first product stays in Triton for the same reason: Hopper's TMA cannot gather.
+# **Lab 4's GEMM for the second product.** Its rows are contiguous and aligned, so on Hopper, when the groups are tall enough for tiles of 128 rows, it has TMA, warp roles and persistent blocks, in `tirx_kernels/gemm/grouped/hopper.py`. One tile's stores then overlap the next one's loads, which counts when a tile has only $F/64 = 8$ steps. A persistent block needs no spare programs and no search, either. Its tiles only move forward, so it walks along the experts as it goes, in `walk.py`. The price is that TMA cannot scatter, so the results stay sorted, and the last kernel *gathers* each token's $k$ rows. The first product stays in Triton for the same reason: Hopper's TMA cannot gather.
 #
 # **Tiles as tall as the groups.** The host does not know the counts, but it knows their mean, $P/E$. From that, `tilings.py` chooses tiles of 16, 64 or 128 rows. And where an expert's last tile is nearly empty, the first product takes a branch with a lower tile, which wins back some of the padding.
 #
@@ -988,13 +990,13 @@ for T, times in sweep.items():
     )
 
 # %% [markdown]
-# The promise was the knowledge of 64 experts for the time of 8. It is kept at the two ends, and broken in the middle.
+# The promise was the knowledge of 64 experts for the time of 8. It is kept at the two ends, and broken in the middle. (A ratio under 1 is no miracle. The dense layer is plain PyTorch, whose gate and up go through memory.)
 #
-# One token reads the weights of 8 experts, as the dense layer does, and pays extra only for the bookkeeping. But a second token mostly picks *other* experts. A given expert is missed by $T$ tokens with the probability $(1 - k/E)^T$, which for 16 tokens is 12%. So a small batch already reads nearly all 201 MB, eight times what the dense layer reads, and does very little with them. A weight is 2 bytes and does 2 FLOPs for each of its expert's rows, so
+# One token reads the weights of 8 experts, as the dense layer does, and pays extra only for the bookkeeping. But a second token mostly picks *other* experts. A given expert is missed by $T$ tokens with the probability $(1 - k/E)^T$, which for 16 tokens is 12%, or somewhat more when the router has favourites. So a small batch already reads most of the 201 MB, up to eight times what the dense layer reads, and does very little with them. A weight is 2 bytes and does 2 FLOPs for each of its expert's rows, so
 #
 # $$\text{intensity} = \text{rows for each expert} = \frac{Tk}{E} \text{ FLOPs a byte.}$$
 #
-# The roofline's corner is at 295. The dense layer gets there with 295 tokens, and ours needs $E/k$ times as many, about 2400. Below that, the time is that of reading the weights, which is why section 2's 98% of padding did little harm: the tensor cores had time to spare.
+# The roofline's corner is at 295. The dense layer gets there with 295 tokens, and ours needs $E/k$ times as many, about 2400. Well below that, most of the time goes on reading the weights, which is why section 2's 98% of padding did little harm: the tensor cores had time to spare.
 #
 # **A mixture of experts saves FLOPs, not bytes,** and no kernel can change that. A server that generates one token each for 128 users is in the worst part of the table. What helps there is to make the weights smaller, as the next lab does, or to spread the experts over many GPUs and pool their users, so that each card reads fewer weights for more rows.
 #

@@ -36,8 +36,8 @@ def _unstored(result: Tensor, offsets: Tensor) -> str | None:
         f"{owner}, and was never stored. Does the grid allow for a partial tile in every expert, "
         "and does an expert's second tile start BLOCK_M rows after its first?"
     ) + (
-        f" {idle} expert(s) before it have no rows: do they take no tile? In a kernel, // rounds "
-        "towards zero."
+        f" {idle} expert(s) before it have no rows. Do they take no tile (in a kernel, // rounds "
+        "towards zero), and does an expert whose tiles end at this one count as finished?"
         if idle
         else ""
     )
@@ -121,6 +121,8 @@ def hidden(result: Tensor, x: Tensor, w1: Tensor, order: Tensor, offsets: Tensor
 def layer(
     result: Tensor, x: Tensor, logits: Tensor, w1: Tensor, w2: Tensor, k: Tensor
 ) -> str | None:
+    if not result.isfinite().all() and w2.abs().max() > torch.finfo(torch.float16).max:
+        return "These results are too large for fp16. Keep each in bf16, and their sum in fp32."
     if result.isnan().any():
         return (
             "Some are NaN, as fresh memory is here. Is every pick's result stored before it is "
@@ -131,6 +133,11 @@ def layer(
     ids, weights = maths.route(logits.double(), k)
     outputs = maths.outputs(x.double(), ids, w1.double(), w2.double())
     terms = weights[..., None] * outputs
+    if _matches(result, terms.sum(1)):
+        return (
+            "They are near, but rounded too often. Is the sum over a token's picks kept in fp32 "
+            "until the last is added?"
+        )
     if len(k) > 1 and _matches(result[:, None], terms, dim=-1).any(1).all():
         return "Each token has the result of just one of its experts: the k must be added up."
     guesses = {

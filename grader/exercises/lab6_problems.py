@@ -81,9 +81,9 @@ def _to_gather(draw: Draw, T: int, E: int, H: int, F: int, **size: int) -> tuple
 
 
 def _to_mix(
-    draw: Draw, T: int, E: int, k: int, H: int, F: int, idle: int = 0
+    draw: Draw, T: int, E: int, k: int, H: int, F: int, idle: int = 0, gain: int = 1
 ) -> tuple[Tensor, ...]:
-    w1, w2 = _weights(draw, E, 2 * F, H), _weights(draw, E, H, F)
+    w1, w2 = _weights(draw, E, 2 * F, H), _weights(draw, E, H, F).mul_(gain)
     return draw((T, H), BF16), _logits(draw, T, E, k, idle), w1, w2, _number(k)
 
 
@@ -92,6 +92,8 @@ LAYERS = _sizes(
     "T E k H F idle", (125, 6, 4, 128, 256, 1), (67, 5, 2, 192, 64), (1, 1, 1, 64, 64),
     (2, 60, 3, 64, 128), (257, 3, 1, 64, 64, 2),
 )  # fmt: skip
+# A sum over the picks that is too long to be kept in bf16, and too large for fp16.
+LONG_SUM = {"T": 8, "E": 64, "k": 64, "H": 64, "F": 64, "gain": 2**24}
 
 ROUTE = Problem(
     inputs=_to_route,
@@ -167,7 +169,7 @@ LAYER = Problem(
     inputs=_to_mix,
     reference=maths.layer,
     dtype=BF16,
-    sizes=LAYERS,
+    sizes=[*LAYERS, LONG_SUM],
     flops=lambda T, k, H, F, **_: 6 * T * k * H * F,
     operands=MATMUL_BF16.operands,
     explain=mistakes.layer,

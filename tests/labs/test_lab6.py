@@ -50,11 +50,13 @@ def grade_at(grade_lesson, monkeypatch):
         ("sort_picks", 2, ("offsets.clone()", "offsets"), "argument 2 was changed"),
         ("matmul_grouped", 3, ("most_tiles(P, E, ", "triton.cdiv(P, "), "partial tile in every"),
         ("matmul_grouped", 4, ("tl.cdiv(ends - starts, BLOCK_M)", "(ends - starts - 1) // BLOCK_M + 1"), "towards zero"),  # noqa: E501
+        ("matmul_grouped", 4, ("tile_ends <= tile", "tile_ends < tile"), "count as finished"),
         ("matmul_grouped", 5, ("expert.to(tl.int64) * N * K", "0"), "weights of expert 0"),
         ("matmul_grouped", 2, ("cols[None, :] * K + depth[:, None]", "cols[None, :] + depth[:, None] * N"), "stored [N, K]"),  # noqa: E501
         ("expert_gradients", 0, ("    acc = tl.zeros", "    if steps == 0:\n        return\n    acc = tl.zeros"), "sum of nothing"),  # noqa: E501
         ("gather_swiglu", 3, ("gate * tl.sigmoid(gate)", "gate * tl.sigmoid(up)"), "swapped"),
         ("moe_layer", 1, ("y += tl.load", "y = tl.load"), "just one of its experts"),
+        ("moe_layer", -1, ("z.to(tl.float32)\n", "z.to(tl.float32)\n        y = y.to(tl.float16).to(tl.float32)\n"), "too large for fp16"),  # noqa: E501
         ("moe_layer", 1, ("z_ptr + picks[:, None]", "z_ptr + rows[:, None]"), "the way back"),
     ],
 )  # fmt: skip
@@ -175,6 +177,15 @@ def test_the_layer_may_round_between_its_steps_but_not_be_one_percent_off():
     expectation = correctness.expect(LAYER, inputs)
     assert expectation.compare(y.bfloat16()).passed
     assert not expectation.compare((1.01 * y).bfloat16()).passed
+
+
+def test_a_long_sum_over_the_picks_may_not_be_kept_in_bf16():
+    inputs = x, logits, w1, w2, k = inputs_of(LAYER, -1)
+    ids, weights = lab6_maths.route(logits, k)
+    terms = (weights[..., None] * lab6_maths.outputs(x, ids, w1, w2)).unbind(1)
+    correctness.check_values(LAYER, inputs, sum(terms).bfloat16())
+    with pytest.raises(correctness.WrongValues, match="kept in fp32"):
+        correctness.check_values(LAYER, inputs, sum(term.bfloat16() for term in terms))
 
 
 def texts(picture):

@@ -42,32 +42,34 @@ def sorted_picks(ids: Any, experts: int) -> Picture:
     if ids.ndim != 2 or not ids.size or ids.min() < 0 or ids.max() >= experts:
         raise ValueError(f"ids must be [T, k] with values from 0 to {experts - 1}, got {ids}")
     k, flat = ids.shape[1], ids.ravel()
-    picture, axes = canvas(9, 3.9)
+    picture, axes = canvas(9, 4.2)
     for row, pick in enumerate(np.argsort(flat, kind="stable")):
         _box(axes, pick, 0, flat[pick], flat[pick])
         _box(axes, row, 3, pick, flat[pick])
         axes.plot([pick + 0.5, row + 0.5], [0.8, 3], color=COLOURS[flat[pick] % len(COLOURS)], lw=1)
         axes.text(pick + 0.5, -0.25, str(pick), ha="center", va="center", size=9)
-        axes.text(row + 0.5, 4.1, str(pick // k), ha="center", va="center", size=9)
+        axes.text(row + 0.5, 4.1, str(row), ha="center", va="center", size=9)
+        axes.text(row + 0.5, 4.6, str(pick // k), ha="center", va="center", size=9)
     for token in range(len(ids)):
         axes.plot([token * k + 0.1, token * k + k - 0.1], [-0.55] * 2, color=INK, lw=1)
         axes.text((token + 0.5) * k, -0.8, str(token), ha="center", va="center", size=9)
     offsets = np.cumsum([0, *np.bincount(flat, minlength=experts)])
     for offset in np.unique(offsets):
-        axes.plot([offset] * 2, [3, 4.4], color=INK, lw=1.2)
+        axes.plot([offset] * 2, [3, 4.9], color=INK, lw=1.2)
         label = ", ".join([str(offset)] * int((offsets == offset).sum()))
-        axes.text(offset, 4.7, label, ha="center", va="center")
+        axes.text(offset, 5.2, label, ha="center", va="center")
     captions = {
         -0.8: "token",
         -0.25: "pick",
         0.4: "ids",
         3.4: "order",
-        4.1: "token",
-        4.7: "offsets",
+        4.1: "row",
+        4.6: "token",
+        5.2: "offsets",
     }
     for y, text in captions.items():
         _caption(axes, y, text)
-    axes.set(xlim=(-1.6, len(flat) + 0.4), ylim=(5, -1.1))
+    axes.set(xlim=(-1.6, len(flat) + 0.4), ylim=(5.5, -1.1))
     axes.set_title("Picks by token, and by expert. Each expert has a colour")
     axes.axis("off")
     return picture
