@@ -441,13 +441,13 @@ for name, scheme in schemes.items():
 #
 # A byte holds two codes, the one with the even $k$ in its low half. A code's bit 3 is its sign, and its other three bits count through 0, 0.5, 1, 1.5, 2, 3, 4, 6. So the byte `0xD3` holds the codes 3 and 13, which are 1.5 and −3. With the scale byte 125 they stand for 0.375 and −0.75.
 #
-# The kernels below work on the bits of floats. `x.to(tl.int32, bitcast=True)` gives those of an fp32 unchanged: the sign in bit 31, the exponent field in bits 30 to 23, and the fraction below. That field has the bias 127, just as ue8m0 has. So a scale byte shifted left by 23 *is* its value as an fp32.
+# The kernels below work on the bits of floats. `x.to(tl.int32, bitcast=True)` gives those of an fp32 unchanged: the sign in bit 31, the exponent field in bits 30 to 23, and the fraction below. That field has the bias 127, just as ue8m0 has. So a scale byte from 1 to 254, shifted left by 23, *is* its value as an fp32.
 #
 # ### Exercise 4 (debug): `quantise_mxfp4`
 #
-# `quantise_mxfp4(w)` takes contiguous bf16 `w` $[N, K]$, where $K$ is a multiple of 32. It returns `(codes, scales)`, uint8 $[N, K/2]$ and $[N, K/32]$. A block's scale is the least power of two for which $\text{peak} / s \le 6$, and each code is the nearest to $w / s$. A block of zeros may have any scale but 255, which means NaN.
+# `quantise_mxfp4(w)` takes contiguous bf16 `w` $[N, K]$, where $K$ is a multiple of 32. It returns `(codes, scales)`, uint8 $[N, K/2]$ and $[N, K/32]$. A block's scale $s$ is the least power of two for which $\text{peak} / s \le 6$, stored as its ue8m0 byte. Each code is the nearest to $w / s$, and a tie may go either way. A block of zeros may have any byte but 255, which means NaN; every other block has a peak of at least $2^{-100}$.
 #
-# The kernel below passed its author's test, which asked for an error under 25%. But a model that was quantised with it grows fainter from layer to layer. The cell after it prints the *gain*, the factor by which the weights have been multiplied on average, which should be very near 1. Find the fault and mend it, for every input. Its speed is not graded.
+# The kernel below passed its author's test, which asked for an error under 25%. But a model that was quantised with it grows fainter from layer to layer. The cell after it prints the *gain*, the factor by which the weights have been multiplied on average, which should be about 0.99. Find the fault and mend it, for every such input. Its speed is not graded.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -635,9 +635,9 @@ viz.gradient_range(output.grad, scale=2**16)
 #
 # `train_mixed(weights, loss_of, rate, steps)` trains by gradient descent from the fp32 tensor `weights`, and returns the trained weights in fp32. `loss_of(half)` runs the network on fp16 weights, and returns an fp32 loss that autograd can differentiate. Call it once in each of the `steps` steps. This is plain PyTorch, on the CPU; do without `torch.amp`.
 #
-# Start with $S = 2^{16}$. If any gradient is not finite, skip that step's update and halve $S$. After 10 good steps in a row, double it. (Real runs are longer, and wait for some 2000.)
+# Start with $S = 2^{16}$. If any gradient is not finite, skip that step's update and halve $S$. After 10 good steps in a row with the same $S$, double it. (Real runs are longer, and wait for some 2000.)
 #
-# The grader trains four networks: one with tiny gradients, one with large ones, one with a small rate, and one that meets a run of bad batches. In 300 steps, each must get as far as fp32 does in 100.
+# The grader trains four networks: one with tiny gradients, one with large ones, one with a small rate, and one that meets a run of bad batches. In 300 steps, each must get as far as fp32 does in 100. It also follows your $S$ from step to step.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -775,11 +775,11 @@ for name, size in measured("lab7.methods", by_method, oldest_gpu=80).items():
     print(f"{name:22}{size:.1e}")
 
 # %% [markdown]
-# Without promotion, the error is many times that of fp32. With it, the result is better than cuBLAS's in true fp32, which rounds its total at every one of the 4096 terms. The simulator does not model this cutting off either.
+# Without promotion, the error is several times that of fp32. With it, the result is better than cuBLAS's in true fp32, which rounds its total at every one of the 4096 terms. The simulator does not model this cutting off either.
 #
 # ### Exercise 7 (from scratch): `matmul_split`
 #
-# `matmul_split(a, b)` takes contiguous, finite fp32 `a` $[M, K]$ and `b` $[K, N]$, with $N$ and $K$ multiples of 8. It returns fp32 $AB$, as accurate as an fp32 GEMM. Every `tl.dot` must multiply bf16 tiles, the splitting must be in a Triton kernel too, and nothing may spill when compiled for an H100. On a GPU it races cuBLAS in fp32 at 4096³, and there a sum that is not promoted fails.
+# `matmul_split(a, b)` takes contiguous fp32 `a` $[M, K]$ and `b` $[K, N]$, with $N$ and $K$ multiples of 8. The values may be too large for fp16, but are far from the ends of fp32's window. It returns fp32 $AB$, as accurate as an fp32 GEMM. Every `tl.dot` must multiply bf16 tiles, the splitting must be in a Triton kernel too, and nothing may spill when compiled for an H100. On a GPU it races cuBLAS in fp32 at 4096³, and there a sum that is not promoted fails.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -958,9 +958,9 @@ def by_kernel():
 
 times = measured("lab7.kernels", by_kernel, oldest_gpu=89)
 races = {  # what we used before, what `check` raced, and the library's kernel
-    "bf16, 4096³": ("cuBLAS bf16", "cuBLAS FP8", "gemm_fp8"),
-    "bf16, an 8192² GEMV": ("cuBLAS GEMV", "cuBLAS GEMV", "gemm_blockscaled"),
-    "fp32, 4096³": ("cuBLAS fp32", "cuBLAS fp32", "gemm_emulated"),
+    "bf16 at 4096³": ("cuBLAS bf16", "cuBLAS FP8", "gemm_fp8"),
+    "bf16 on an 8192² GEMV": ("cuBLAS GEMV", "cuBLAS GEMV", "gemm_blockscaled"),
+    "fp32 at 4096³": ("cuBLAS fp32", "cuBLAS fp32", "gemm_emulated"),
 }
 flights = {title: {} for title in races}
 for verdict, (title, (before, rival, library)) in zip(verdicts, races.items(), strict=True):
@@ -975,19 +975,19 @@ for verdict, (title, (before, rival, library)) in zip(verdicts, races.items(), s
 viz.ladders(flights, "Fewer bits, against the type that they replace")
 
 # %% [markdown]
-# On an H100, a plain Triton kernel gets less than the bits promise. Our `matmul_fp8` is about as fast as cuBLAS is in *bf16*. Its tile is small, and in every step it waits for its product and then scales it, and the tensor cores must find other work meanwhile. Our `gemv_mxfp4` reads 3.8 times fewer bytes and is about 1.5 times as fast, so memory is no longer its limit. Only `matmul_split` collects most of what is due, since six products share each wait. To make FP8 and FP4 pay in full takes the tools of lab 4.
+# On an H100, a plain Triton kernel gets less than the bits promise. Our `matmul_fp8` is about as fast as cuBLAS is in *bf16*. Its tile is small, and in every step it waits for its product and then scales it, and the tensor cores must find other work meanwhile. Our `gemv_mxfp4` reads 3.8 times fewer bytes and is about 1.5 times as fast, so memory is no longer its limit. Only `matmul_split` collects most of what is due, since six products share each wait: bf16 is 15 times as fast as fp32, so six products could gain 2.5, and it gains 1.8. With the tools of lab 4, the library comes close to cuBLAS in FP8, and to that 2.5. Four bits remain the hardest to collect: its GEMV, which takes the vector in MXFP4 too, gains about 2 of the 3.8.
 #
 # ## 9. What the library adds
 #
 # **`quant`.** `tirx_kernels/quant/formats.py` has every format of this lab as small Triton functions, and `kernels/blocks.py` turns a tile of fp32 values into codes and scales. They stand apart from the quantiser's own kernel so that other kernels can end with them: a norm can hand FP8 to the next GEMM without ever storing bf16. Three details are worth finding.
 #
-# - Your `/` may be two units off in the last place, which moves a code now and then. The library divides with `tl.div_rn`, and matches its reference bit for bit. It takes the peak on the floats' bits, because a float maximum would skip a NaN and hide it.
+# - Your `/` may be two units off in the last place, which moves a code now and then. The library multiplies by the scale's reciprocal, which it takes from the exactly rounded `tl.div_rn`, and so matches its reference bit for bit. It takes the peak on the floats' bits, because a float maximum would skip a NaN and hide it.
 # - `encode_e2m1` needs none of exercise 4's seven comparisons. As a function of the value, the code is the least of three straight lines.
 # - Scales are stored as their reader wants them. Those of FP8 lie column by column, so that TMA can fetch a step's in one piece. Those of MX and NVFP4 can be written in the "128x4" order that Blackwell's tensor cores read.
 #
 # **`gemm_fp8`.** Its Hopper kernel, `gemm/grouped/hopper.py`, is lab 4's persistent GEMM, and your loop is `PromotingLoop` in `gemm/hopper_loops.py`. A warpgroup cannot scale a product until it has waited for it. But no barrier holds the two consumers in step, so while one scales, the other has the tensor cores. The scales come through the ring with the codes, so no consumer ever waits for global memory. And it keeps lab 4's tile of 128 × 256 in spite of the second accumulator: it takes the tile as two halves in turn, and one spare accumulator serves both. That is $64 + 64 + 64$ registers a thread, where the plain way needs 256.
 #
-# **`gemm_blockscaled`.** On Blackwell, `gemm/blockscaled/portable.py` hands codes and scales to `tl.dot_scaled`. Other cards decode to bf16, which holds a code times its scale exactly. `decode.py` beats your count of instructions by working on *pairs*, the two bf16 halves of a register. That leaves the elements in the order 0, 4, 1, 5, and so on, and nobody sorts them, since a dot product does not care so long as both operands agree. `skinny.py` is your GEMV for a few rows at once: it decodes straight into the fragments of an `mma`, so that the FMAs cost next to nothing either. For more rows, `hopper.py` has a warpgroup that does nothing but decode, from one ring into another. It decodes an element again for every tile that uses it, though. So when both operands have a thousand rows or more, `widened.py` breaks exercise 5's rule on purpose: it decodes each once, into memory, and multiplies the bf16.
+# **`gemm_blockscaled`.** On Blackwell, `gemm/blockscaled/portable.py` hands codes and scales to `tl.dot_scaled`. Other cards decode to bf16, which holds a code times its scale exactly. `decode.py` beats your count of instructions by working on *pairs*, the two bf16 halves of a register. That leaves the elements in the order 0, 4, 1, 5, and so on, and nobody sorts them, since a dot product does not care so long as both operands agree. `skinny.py` is your GEMV for a few rows at once: it decodes straight into the fragments of an `mma`, so that the FMAs cost next to nothing either. For more rows, `hopper.py` has a warpgroup that does nothing but decode, from one ring into another. It decodes an element again for every tile that uses it, though. So from about 1500 rows in each operand, `widened.py` breaks exercise 5's rule on purpose: it decodes each once, into memory, and multiplies the bf16.
 #
 # **`gemm_emulated`.** `gemm/emulated/split.py` pads the parts to whole tiles and lays both along $K$, so the product needs no masks, whatever the inputs' strides. `portable.py` is then your exercise 7, and `hopper.py` is the same on a ring. `methods.py` has two more ways to split. TF32 has 11 significant bits, so two parts and three products come close to fp32, but each at half of bf16's rate. And bf16x3 is for those to whom 16 bits are enough.
 #

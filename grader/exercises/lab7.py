@@ -2,7 +2,9 @@
 
 import bisect
 import dataclasses
+import math
 from random import Random
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,6 +49,30 @@ def _nearest(x: float, fraction_bits: int, least_exponent: int, largest: float) 
     return -values[code] if x < 0 else values[code]
 
 
+def _rounding_rule(x: float, fraction_bits: int, least_exponent: int, largest: float) -> str:
+    """The part of the definition that decides this case."""
+    if abs(x) > largest:
+        return f"Beyond ±{largest:g} the format saturates"
+    exponent = max(math.frexp(x)[1] - 1, least_exponent) if x else least_exponent
+    step = 2.0 ** (exponent - fraction_bits)
+    if x / step % 1 == 0.5:
+        return f"It is {x / step:g} steps of {step:g}, and a tie goes to the even count"
+    if abs(x) < 2.0**least_exponent:
+        return f"Below 2^{least_exponent} the steps stop shrinking, and stay at {step:g}"
+    return f"Its binade begins at 2^{exponent}, and has steps of {step:g}"
+
+
+def _rounds_to_nearest(answers: dict[tuple[Any, ...], Any]) -> str | None:
+    for case, got in answers.items():
+        due = _nearest(*case)
+        if not (isinstance(got, int | float) and math.isclose(got, due, rel_tol=1e-6)):
+            return (
+                f"round_to_format{case} gave {repr(got)[:200]}, and should give {due!r}. "
+                f"{_rounding_rule(*case)}"
+            )
+    return None
+
+
 def _sizes(names: str, *rows: tuple[int, ...]) -> list[Size]:
     return [dict(zip(names, row, strict=True)) for row in rows]
 
@@ -72,10 +98,12 @@ def _scaled_operands(draw: Draw, M: int, N: int, K: int) -> tuple[Tensor, ...]:
     return a, b, *((1 + draw(shape, FP32).tanh() / 2) / 64 for shape in shapes)
 
 
-def _packed_weights(draw: Draw, N: int, K: int) -> tuple[Tensor, ...]:
+def _packed_weights(
+    draw: Draw, N: int, K: int, scale_byte: int = 121, x_near: int = 1
+) -> tuple[Tensor, ...]:
     codes = (draw((N, K // 2), FP32).view(torch.int32) >> 8).to(torch.uint8)  # any byte
-    scales = (121 + draw((N, K // maths.MX_BLOCK), FP32).clamp(-1, 1)).round().to(torch.uint8)
-    return codes, scales, draw((K,), BF16)
+    scales = (scale_byte + draw((N, K // maths.MX_BLOCK), FP32).clamp(-1, 1)).round()
+    return codes, scales.to(torch.uint8), draw((K,), BF16).mul_(x_near)
 
 
 def _gemv_noise(codes: Tensor, scales: Tensor, x: Tensor) -> float:
@@ -139,8 +167,12 @@ GEMV_MXFP4 = Problem(
     inputs=_packed_weights,
     reference=maths.gemv_mxfp4,
     dtype=BF16,
-    sizes=_sizes("NK", (64, 2048), (37, 1120), (1, 32), (5, 8224)),
-    flops=lambda N, K: N * K,
+    sizes=[
+        *_sizes("NK", (64, 2048), (37, 1120), (1, 32), (5, 8224)),
+        {"N": 8, "K": 96, "scale_byte": 101},  # both ends of the range that is promised
+        {"N": 8, "K": 96, "scale_byte": 149, "x_near": 2**17},
+    ],
+    flops=lambda N, K, **_: N * K,
     noise=_gemv_noise,
     operands=MATMUL_BF16.operands,
     explain=mistakes.gemv_mxfp4,
@@ -165,7 +197,7 @@ LAB = Lab(
     "Low precision",
     "lab7_low_precision",
     [
-        Question("round_to_format", _numbers, _nearest),
+        Question("round_to_format", _numbers, _nearest, _rounds_to_nearest),
         Kernel(
             "quantise_blocks", QUANTISE_BLOCKS, QUANTISER, oldest_gpu=FIRST_WITH_FP8, points=UNTIMED
         ),

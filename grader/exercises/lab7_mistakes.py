@@ -10,6 +10,7 @@ from grader.exercises import lab7_maths as maths
 
 MATCH = 2.0**-7  # a few roundings to bf16, as a relative error
 CORNER = 256  # rows and columns: enough to tell the mistakes apart
+FAINT_SCALE = 110  # smaller bytes are tried only after ordinary ones have passed
 
 
 def _miss(result: Tensor, guess: Tensor) -> float:
@@ -51,6 +52,16 @@ def matmul_fp8(result: Tensor, *inputs: Tensor) -> str | None:
 
 
 def gemv_mxfp4(result: Tensor, codes: Tensor, scales: Tensor, x: Tensor) -> str | None:
+    if not result.isfinite().all() and x.abs().max() > torch.finfo(torch.float16).max:
+        return (
+            "Something overflowed. Here x is too large for fp16, and x times 2^126 is too large "
+            "for fp32: share that factor between x and the result."
+        )
+    if scales.max() < FAINT_SCALE:
+        return (
+            "With scales this small, something underflowed. A code read as an fp32 is 2^126 times "
+            "too small: make up a part of that before the scale is applied."
+        )
     codes, scales, x = codes[:CORNER], scales[:CORNER], x.double()
     nibbles = maths.unpack(codes)
     values, factors = maths.decode(nibbles), maths.spread(maths.powers(scales), 1, maths.MX_BLOCK)

@@ -47,6 +47,9 @@ def _scale_slip(scales: Tensor, due: Tensor, x: Tensor) -> str:
     guesses = {
         "Only blocks of nearly nothing are wrong: without the floor of 1e-4, a block of zeros "
         "has the scale 0, and its codes are 0/0.": peaks / maths.E4M3_MAX,
+        "The floor of 1e-4 is applied to the scale. It belongs on the peak, before the division.": (
+            peaks / maths.E4M3_MAX
+        ).clamp(min=maths.LEAST_PEAK),
         "They follow the largest value, not the largest magnitude, so a negative outlier "
         "saturates: is `tl.abs` missing?": signed / maths.E4M3_MAX,
         "They are the reciprocals. Store the factor that restores x from its code.": 1 / due,
@@ -57,8 +60,9 @@ def _scale_slip(scales: Tensor, due: Tensor, x: Tensor) -> str:
         ),
         "They were rounded to bf16: convert x to fp32 before dividing.": due.bfloat16(),
     }
-    mostly = (text for text, guess in guesses.items() if _close(scales, guess).float().mean() > 0.8)
-    return next(mostly, "A scale is its own block's largest magnitude, over 448.")
+    shares = {text: float(_close(scales, guess).float().mean()) for text, guess in guesses.items()}
+    best = max(shares, key=shares.__getitem__)
+    return best if shares[best] > 0.8 else "A scale is its own block's largest magnitude, over 448."
 
 
 def verify_fp8(codes: Tensor, scales: Tensor, x: Tensor) -> str | None:

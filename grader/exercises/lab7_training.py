@@ -10,6 +10,8 @@ from torch import Tensor
 EXAMPLES, INPUTS, HIDDEN = 256, 8, 16
 STEPS = 300
 DUE = STEPS // 3  # a run must get as far as fp32 does in this many, which leaves room for skips
+FIRST_SCALE, PATIENCE = 2.0**16, 10  # the good steps after which the scale doubles
+DRIFT = 0.02  # of the way travelled; rounding the updates in another order stays far below it
 
 
 @dataclass(frozen=True)
@@ -56,19 +58,30 @@ def try_training(train: Any, name: str, seed: int) -> dict[str, Any]:
     run, network = RUNS[name], Network(seed)
     types: list[str] = []
     scales: list[float] = []
+    gradients: list[Tensor] = []
 
     def loss_of(weights: Tensor) -> Tensor:
-        loss = network.loss(weights) * run.share * (2.0**60 if len(types) in run.storm else 1)
+        seen = weights.view_as(weights)
+        loss = network.loss(seen) * run.share * (2.0**60 if len(types) in run.storm else 1)
         types.append(str(weights.dtype))
         if loss.requires_grad:
             loss.register_hook(lambda factor: scales.append(float(factor)))
+            # A view, since the same tensor may be passed at every step, and would gather hooks.
+            seen.register_hook(lambda gradient: gradients.append(gradient.float()))
         return loss
 
     weights = train(network.start.clone(), loss_of, run.rate / run.share, STEPS)
     fits = isinstance(weights, Tensor) and weights.shape == network.start.shape
     final = weights.detach().float() if fits else network.start
+    finite = [bool(gradient.isfinite().all()) for gradient in gradients]
+    due = network.start.clone()
+    for gradient, scale, good in zip(gradients, scales, finite, strict=False):
+        if good:
+            due -= run.rate / run.share * (gradient / scale)
     return {
         "fits": fits,
+        "finite": finite,
+        "drift": float((final - due).norm() / (due - network.start).norm()),
         "types": types,
         "scales": scales,
         "loss": float(network.loss(final)),
@@ -108,6 +121,27 @@ def _cause(name: str, report: dict[str, Any], first_loss: float) -> str:
     )
 
 
+def _departure(report: dict[str, Any]) -> str | None:
+    """Where a run that converged has not followed the recipe."""
+    due, good, reason = FIRST_SCALE, 0, "it starts there"
+    for step, (scale, finite) in enumerate(zip(report["scales"], report["finite"], strict=False)):
+        if scale != due:
+            return f"step {step} has the scale {scale:,.10g}, and should have {due:,.10g}: {reason}"
+        good += 1
+        if not finite:
+            due, good, reason = due / 2, 0, "the step before it overflowed"
+        elif good == PATIENCE:
+            due, good, reason = due * 2, 0, f"it follows {PATIENCE} good steps in a row"
+        else:
+            reason = f"it follows just {good} good step(s) since the scale last had to change"
+    if report["drift"] > DRIFT:
+        return (
+            f"the weights end {report['drift']:.1%} of their way from where the good steps lead. "
+            "Is each such gradient applied once, and divided by the scale that it was made with?"
+        )
+    return None
+
+
 def verify(answers: dict[tuple[Any, ...], Any]) -> str | None:
     for (name, seed), report in answers.items():
         run, network = RUNS[name], Network(seed)
@@ -125,4 +159,7 @@ def verify(answers: dict[tuple[Any, ...], Any]) -> str | None:
                 f"{report['loss']:.4g} in {STEPS} steps; fp32 reaches {due:.4g} in {DUE}. "
                 f"{_cause(name, report, first)}"
             )
+    for (name, _), report in answers.items():
+        if departure := _departure(report):
+            return f"with {RUNS[name].story}, training converges, but {departure}"
     return None

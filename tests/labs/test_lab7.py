@@ -34,6 +34,7 @@ def grade_at(grade_lesson, monkeypatch):
     [
         ("quantise_blocks", 1, ("tl.abs(x)", "x"), "is `tl.abs` missing"),
         ("quantise_blocks", 1, ("axis=1), 1e-4)", "axis=1), 0.0)"), "codes are 0/0"),
+        ("quantise_blocks", 1, ("1e-4) / 448", "0.0448) / 448"), "belongs on the peak"),
         ("quantise_blocks", 1, (" / 448", ""), "divide by 448"),
         ("quantise_blocks", 1, ("x / scales", "x * scales"), "divided by its own block's"),
         ("quantise_blocks", 0, (").to(tl.float8", ").to(tl.bfloat16).to(tl.float8"), "round once"),
@@ -62,6 +63,19 @@ def test_a_mistake_is_named(grade_at, name, index, edit, words):
     assert words in verdict.text
 
 
+@pytest.mark.parametrize(
+    ("index", "on_x", "words"), [(-1, 126, "overflowed"), (-2, 0, "underflowed")]
+)
+def test_the_gemv_must_stay_in_the_window_at_both_ends(grade_at, index, on_x, words):
+    edits = ("x * 2.0**63", f"x * 2.0**{on_x}"), (") * 2.0**63", f") * 2.0**{126 - on_x}")
+    assert words in grade_at("gemv_mxfp4", index, *edits).text
+
+
+@pytest.mark.parametrize("index", [-1, -2])
+def test_half_of_the_factor_on_each_side_stays_in_the_window(grade_at, index):
+    assert grade_at("gemv_mxfp4", index).checks["correct"] == "passed"
+
+
 def test_the_given_quantiser_clips(grade_at):
     assert "largest weights are clipped" in grade_at("quantise_mxfp4", 0, given=True).text
 
@@ -73,9 +87,10 @@ def test_a_quantiser_may_multiply_by_the_reciprocal(grade_at):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (("2.0**least_exponent", "1e-30"), "round_to_format(0.005, 3, -6, 448.0) gave 0.0048828"),
-        (("round(x / step)", "math.floor(x / step + 0.5)"), "(17.0, 3, -6, 448.0) gave 18.0"),
-        (("max(-largest,", "max(-1e9,"), "should give -448.0"),
+        (("2.0**least_exponent", "1e-30"), "Below 2^-6 the steps stop shrinking"),
+        (("round(x / step)", "math.floor(x / step + 0.5)"), "8.5 steps of 2, and a tie"),
+        (("max(-largest,", "max(-1e9,"), "should give -448.0. Beyond ±448"),
+        (("round(x / step)", "int(x / step)"), "(-0.3, 3, -6, 448.0) gave -0.28125"),
     ],
 )
 def test_a_wrong_rounding_gets_a_counterexample(grade_lesson, edit, words):
@@ -105,10 +120,26 @@ def trained(name, *edits):
         ("loud", [("scale / 2", "scale")], "The scale never fell"),
         ("slow", [("weights.clone()", "weights.half()"), ("master.half()", "master.clone()")], "fp32 master copy"),  # noqa: E501
         ("storm", [("scale * 2", "scale")], "Double it again"),
+        ("faint", [("2.0**16", "2.0**20")], "should have 65,536: it starts there"),
+        ("faint", [("good == 10", "good == 1")], "step 1 has the scale 131,072"),
+        ("storm", [("scale, good = scale / 2, 0", "scale /= 2")], "follows just 7 good"),
+        ("slow", [("rate * gradient", "rate * gradient / (1 + (good == 9))")], "applied once"),
     ],
 )  # fmt: skip
 def test_training_needs_each_part_of_the_recipe(name, edits, words):
     assert words in trained(name, *edits)
+
+
+@pytest.mark.parametrize("name", lab7_training.RUNS)
+def test_training_may_reuse_its_fp16_copy_and_scale_the_backward_pass(name):
+    edits = [
+        ("    for _ in", "    half = master.half().requires_grad_()\n    for _ in"),
+        ("        half = master.half().requires_grad_()", "        half.data.copy_(master)"),
+        ("(loss_of(half) * scale).backward()", "half.grad = None"),
+        ("gradient = half", "loss_of(half).backward(torch.tensor(scale))\n        gradient = half"),
+        ("master -= rate * gradient", "master.sub_(gradient, alpha=rate)"),
+    ]
+    assert trained(name, *edits) is None
 
 
 def test_a_sum_that_is_cut_off_is_told_to_promote():

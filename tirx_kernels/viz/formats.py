@@ -159,7 +159,7 @@ def split_terms(parts: int = 3, bits: int = 8) -> Picture:
     picture, axes = canvas(2.4 + 1.2 * parts, 0.7 + 0.65 * parts)
     for i, j in np.ndindex(parts, parts):
         colour = tint(BLUE, 0.6 / (1 + i + j)) if i + j < parts else "white"
-        axes.add_patch(Rectangle((j, i), 1, 1, fc=colour, ec=GREY, lw=0.5))
+        axes.add_patch(Rectangle((j, i), 1, 1, fc=colour, ec=GREY, lw=0.5, clip_on=False))
         size = f"$2^{{-{bits * (i + j)}}}$" if i + j else "1"
         ink = INK if i + j < parts else GREY
         axes.text(j + 0.5, i + 0.5, size, ha="center", va="center", color=ink, parse_math=True)
