@@ -17,9 +17,9 @@ Size = dict[str, int]
 class Points:
     """What each finding is worth. One that is worth nothing is not looked at."""
 
-    correct: int = 2
-    technique: int = 0
-    speed: int = 0
+    correct: float = 2
+    technique: float = 0
+    speed: float = 0
 
 
 @dataclass(frozen=True)

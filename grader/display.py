@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from grader.verdicts import CHECKS, Report, Verdict
+from grader.verdicts import CHECKS, Report, Verdict, total
 
 MARKS = {
     "passed": ("✓ passed", "green"),
@@ -26,9 +26,14 @@ def _mark(verdict: Verdict, check: str) -> Text:
     return Text(*MARKS[verdict.checks[check]]) if verdict.points[check] else Text("–", "dim")
 
 
+def plain(text: str) -> str:
+    """Without the control characters that would steer a terminal."""
+    return _CONTROL.sub("?", text)
+
+
 def remarks(verdict: Verdict) -> list[str]:
     printed = [f"It printed:\n{verdict.printed}"] if verdict.printed else []
-    return [_CONTROL.sub("?", text) for text in (*verdict.messages, *verdict.notices, *printed)]
+    return [plain(text) for text in (*verdict.messages, *verdict.notices, *printed)]
 
 
 def headline(verdict: Verdict) -> str:
@@ -47,7 +52,7 @@ def show_lab(console: Console, title: str, verdicts: list[Verdict]) -> None:
     console.print(Text(title, "bold"), soft_wrap=True)
     table = Table("exercise", *TITLES.values(), "points", box=box.SIMPLE_HEAD, pad_edge=False)
     for verdict in verdicts:
-        points = f"{verdict.score}/{sum(verdict.points.values())}"
+        points = f"{verdict.score:g}/{sum(verdict.points.values()):g}"
         table.add_row(verdict.exercise.name, *(_mark(verdict, c) for c in CHECKS), points)
     console.print(table)
     for verdict in filter(remarks, verdicts):
@@ -58,7 +63,7 @@ def show_lab(console: Console, title: str, verdicts: list[Verdict]) -> None:
 def show_total(console: Console, report: Report) -> None:
     totals = report.as_json()
     score, most, unmeasured = totals["score"], totals["max_score"], totals["unmeasured_score"]
-    summary = f"Score: {score} of {most}. {most - score - unmeasured} lost or not started"
-    console.print(Text(summary + (f", {unmeasured} not measured." if unmeasured else "."), "bold"))
+    summary = f"Score: {score:g} of {most:g}. {total([most, -score, -unmeasured]) + 0:g} lost or not started"
+    console.print(Text(summary + (f", {unmeasured:g} not measured." if unmeasured else "."), "bold"))
     where = f"Run on {report.gpu}." if report.gpu else "No GPU: simulated and compiled, not timed."
     console.print(Text(f"{where} To repeat these inputs: --seed {report.seed}", "dim"))

@@ -1,5 +1,6 @@
 """What grading found, and its form as JSON."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -10,6 +11,11 @@ from grader.declarations import Exercise
 FORMAT = 1
 CHECKS = ("correct", "technique", "speed")
 Finding = Literal["passed", "failed", "not_measured"]
+
+
+def total(points: Iterable[float]) -> float:
+    """A course may weigh by tenths, and those do not add exactly."""
+    return round(sum(points), 6)
 
 
 @dataclass(frozen=True)
@@ -57,18 +63,18 @@ class Verdict:
         """`check` has shown the verdict already."""
 
     @property
-    def points(self) -> dict[str, int]:
+    def points(self) -> dict[str, float]:
         return asdict(self.exercise.points)
 
-    def _worth(self, finding: Finding) -> int:
-        return sum(self.points[check] for check in CHECKS if self.checks[check] == finding)
+    def _worth(self, finding: Finding) -> float:
+        return total(self.points[check] for check in CHECKS if self.checks[check] == finding)
 
     @property
-    def score(self) -> int:
+    def score(self) -> float:
         return self._worth("passed")
 
     @property
-    def unmeasured(self) -> int:
+    def unmeasured(self) -> float:
         """Points that were neither earned nor lost. A wrong answer loses them all."""
         return self._worth("not_measured") if self.checks["correct"] == "passed" else 0
 
@@ -100,8 +106,8 @@ class Report:
             "device": "cuda" if self.gpu else "cpu",
             "gpu": self.gpu,
             "seed": self.seed,
-            "score": sum(verdict.score for verdict in self.verdicts),
-            "max_score": sum(sum(verdict.points.values()) for verdict in self.verdicts),
-            "unmeasured_score": sum(verdict.unmeasured for verdict in self.verdicts),
+            "score": total(verdict.score for verdict in self.verdicts),
+            "max_score": total(sum(verdict.points.values()) for verdict in self.verdicts),
+            "unmeasured_score": total(verdict.unmeasured for verdict in self.verdicts),
             "exercises": [verdict.as_json() for verdict in self.verdicts],
         }
