@@ -4,7 +4,7 @@ import dataclasses
 import os
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -42,6 +42,7 @@ class Settings:
     gpu: Gpu | None
     limits: Limits = field(default_factory=Limits)
     solutions: Path | None = None
+    targets: Mapping[str, float | None] = field(default_factory=dict)  # in place of shipped ones
     run_given: bool = False  # grade the given code like any other, to see how it fails
 
 
@@ -95,12 +96,12 @@ class Attempt:
         self.verdict.notices = self.program.notices
         if not self.settings.run_given and is_untouched(self.lab, self.exercise, self.submission):
             raise NotStarted("")
-        self.path.write_text(self.program.text, encoding="utf-8")
         self.worker = Worker(self.settings.limits)
         if self.closed:  # interrupted while the worker was starting
             self.worker.close()
         folder = self.submission.folder and str(self.submission.folder.resolve())
         load = {"do": "load", "path": str(self.path), "name": self.exercise.name, "folder": folder}
+        load["text"] = self.program.text
         if isinstance(self.exercise, Kernel) and (harness := self.exercise.problem.harness):
             load["harness"] = f"{harness.__module__}:{harness.__name__}"
         self.worker.ask(load)
@@ -163,7 +164,10 @@ class Attempt:
         return speed.measure(self.exercise, self.worker, self.trials, self.seed + again)
 
     def time(self) -> None:
+        """Follows `examine`, or stands in a new attempt whose verdict is that of an earlier one."""
         with self._recording_failure():
+            if not self.worker:
+                self._resume()
             target, measured = self._target(), self.measure()
             if speed.too_close(measured, target):
                 measured = self.measure(again=1)
@@ -171,9 +175,18 @@ class Attempt:
             figures = dataclasses.asdict(measured) | {"ratio": measured.ratio, "target": target}
             self.verdict.details["timing"] = figures
 
+    def _resume(self) -> None:
+        kernel, notices = self.exercise, self.verdict.notices
+        assert isinstance(kernel, Kernel) and kernel.problem.timed
+        worker, self.trials = self._start(), correctness.Trials(kernel.problem, self.seed)
+        self.verdict.notices = notices
+        correctness.run(kernel, self.trials.at(kernel.problem.timed), worker, "cuda")
+
     def _target(self) -> float | None:
         assert self.settings.gpu
         gpu, name = self.settings.gpu.name, self.exercise.name
+        if name in self.settings.targets:
+            return self.settings.targets[name]
         known = speed.target_for(gpu, name)
         path = catalogue.solution_of(self.lab, self.settings.solutions)
         if known or not path:

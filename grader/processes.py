@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,7 +26,7 @@ from grader.errors import Failed, NotStarted, UsageError
 
 POLL_SECONDS = 0.1
 SHOWN_OUTPUT_BYTES = 2000
-_START = "import sys; sys.path[0] = sys.argv[1]; from grader.worker import nursery; nursery.serve()"
+_START = "from grader.worker import nursery; nursery.serve()"
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,19 @@ class Limits:
     seconds: float = 300
     memory_bytes: int = 8 * 2**30
     output_bytes: int = 16 * 2**20
+    processes: int = 256  # an autotuner may run a compiler on every core
+
+
+def python_command(code: str) -> list[str]:
+    """Run `code` with this very grader and library, wherever they are installed."""
+    prelude = "import sys; sys.path[0] = sys.argv.pop(1); "
+    return [sys.executable, "-u", "-c", prelude + code, str(Path(__file__).parents[1])]
 
 
 class _Nursery:
     def __init__(self) -> None:
+        self.sandbox: Sequence[str] = ()  # a command that runs the rest of its arguments
+        self.environment: Mapping[str, str] = os.environ
         self.lock = threading.Lock()
         self.process: subprocess.Popen[bytes] | None = None
         atexit.register(self.close)
@@ -49,7 +58,7 @@ class _Nursery:
                 return
             self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             self.log = tempfile.TemporaryFile()  # noqa: SIM115  open as long as the process lives
-            environment = os.environ | {
+            environment = dict(self.environment) | {
                 "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking CUDA itself would forbid forking
                 "OMP_NUM_THREADS": "1",  # nor do thread pools survive a fork
                 "OPENBLAS_NUM_THREADS": "1",
@@ -58,7 +67,7 @@ class _Nursery:
             }
             with theirs:
                 self.process = subprocess.Popen(
-                    [sys.executable, "-u", "-c", _START, str(Path(__file__).parents[1])],
+                    [*self.sandbox, *python_command(_START)],
                     stdin=theirs.fileno(),
                     stdout=self.log,
                     stderr=self.log,
@@ -74,6 +83,7 @@ class _Nursery:
             except (OSError, ValueError):
                 self.log.seek(0)
                 reason = self.log.read().decode(errors="replace").strip().rpartition("\n")[2]
+                self.close()
                 raise UsageError(
                     f"the grader's worker stopped ({reason or 'it was killed'}); "
                     "`python -m tirx_kernels doctor` checks this installation"
@@ -82,10 +92,36 @@ class _Nursery:
                 self.close()  # or its late reply would be taken for the next one
                 raise
 
+    def find(self, pid: int) -> psutil.Process | None:
+        """The worker that the nursery knows as `pid`. A sandbox numbers processes its own way."""
+        with contextlib.suppress(psutil.Error):
+            if not self.sandbox:
+                return psutil.Process(pid)
+            depth = len(_numbers_of(os.getpid()))
+            inside = psutil.Process(self.process.pid).children(True) if self.process else []
+            return next((p for p in inside if _numbers_of(p.pid)[depth:] == [pid]), None)
+        return None
+
+    def demolish(self) -> None:
+        """The kernel ends all of a sandbox's processes at once, however fast they multiply."""
+        if self.sandbox and self.process:
+            self.process.kill()
+            self.process.wait()
+            self.close()
+
     def close(self) -> None:
         if self.process:
             self.control.close()  # at which it ends its workers and itself
             self.process = None
+
+
+def _numbers_of(pid: int) -> list[int]:
+    """A process's number in each namespace that it is in, from the outermost on."""
+    with contextlib.suppress(OSError):
+        for line in Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines():
+            if line.startswith("NSpid:"):
+                return [int(number) for number in line.split()[1:]]
+    return []
 
 
 NURSERY = _Nursery()
@@ -96,6 +132,7 @@ class Worker:
 
     def __init__(self, limits: Limits) -> None:
         NURSERY.start()
+        self._nursery = NURSERY.process
         self.limits, self.seconds_left = limits, limits.seconds
         self.exit_code: int | None = None
         self._channel, theirs = socket.socketpair()
@@ -103,6 +140,7 @@ class Worker:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115  closed with the worker
         with theirs:
             self.pid = NURSERY.ask("fork", [theirs.fileno(), self._output.fileno()])
+        self._leader = NURSERY.find(self.pid)
 
     def ask(
         self, request: wire.Message, tensors: Sequence[Tensor] = ()
@@ -124,14 +162,16 @@ class Worker:
 
     def _family(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
-            leader = psutil.Process(self.pid)
-            if leader.status() != psutil.STATUS_ZOMBIE:
+            if (leader := self._leader) and leader.status() != psutil.STATUS_ZOMBIE:
                 return [leader, *leader.children(recursive=True)]
         return []
 
     def _enforce(self, deadline: float) -> None:
         if not (family := self._family()):
             raise EOFError  # though a child of its own may still hold the socket
+        if len(family) > self.limits.processes:
+            NURSERY.demolish()
+            raise Failed(f"stopped for starting over {self.limits.processes} processes")
         if time.monotonic() > deadline:
             raise Failed(
                 f"stopped after {self.limits.seconds:g} s: is there an endless loop, or a barrier "
@@ -164,9 +204,9 @@ class Worker:
     def end(self) -> int:
         """Kill the process and all that it started."""
         if self.exit_code is None:
-            for process in self._family()[1:]:  # some may have left its process group
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            self.exit_code = -signal.SIGKILL  # should its nursery have gone
+            if NURSERY.process is not self._nursery:
+                return self.exit_code
             self.exit_code = NURSERY.ask(f"end {self.pid}")
         return self.exit_code
 

@@ -34,10 +34,11 @@ class Session:
         self.buffers: dict[object, list[Guarded]] = {}
 
     def load(
-        self, _tensors: list[Tensor], path: str, name: str, folder: str | None,
+        self, _tensors: list[Tensor], path: str, text: str, name: str, folder: str | None,
         harness: str | None = None,
     ) -> Reply:  # fmt: skip
         self.path = path
+        Path(path).write_text(text, encoding="utf-8")  # here, with the student's rights
         os.chdir(Path(path).parent)
         sys.path += [folder] if folder else []  # the student's own modules
         triton.set_allocator(
