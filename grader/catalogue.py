@@ -9,6 +9,7 @@ from pathlib import Path
 from grader import exercises
 from grader.declarations import Exercise, Lab
 from grader.errors import UsageError
+from grader.submission import Submission
 
 PACKAGE = Path(__file__).parent
 CHECKOUT = PACKAGE.parent if (PACKAGE.parent / "pyproject.toml").exists() else None
@@ -40,13 +41,22 @@ def find_exercise(name: str) -> tuple[Lab, Exercise]:
     raise UsageError(f"no exercise is named {name!r}; there are {known}")
 
 
+def is_answered(lab: Lab, submission: Submission) -> bool:
+    """Whether it defines any of the lab's exercises, even those that a course leaves out."""
+    return any(submission.definitions(e.name) for e in find_labs(lab.name)[0].exercises)
+
+
+def lab_of(submission: Submission) -> Lab | None:
+    return next((lab for lab in labs() if is_answered(lab, submission)), None)
+
+
 def notebook_of(lab: Lab) -> Path:
     name = f"{lab.stem}.ipynb"
     folders = [Path("labs"), Path(), *([CHECKOUT / "labs"] if CHECKOUT else [])]
     for folder in folders:
         if (folder / name).exists():
             return folder / name
-    fresh = "" if CHECKOUT else f", or start from a copy of {PACKAGE / 'labs' / name}"
+    fresh = "" if CHECKOUT else ", or get the labs with `tirx-lab init DIR`"
     raise UsageError(f"{name} is not in ./labs or the current folder; name your file{fresh}")
 
 

@@ -1,28 +1,61 @@
-"""The grader's command line, as `python grader/check.py` and as `tirx-lab check`."""
+"""The `tirx-lab` command, whose `check` is also `python grader/check.py`.
 
-import json
+The commands import what they need, so that `--help` does not wait for PyTorch.
+"""
+
+import contextlib
 import math
 import os
 import secrets
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.progress import Progress
 
-from grader import reading
 from grader.errors import UsageError
-from grader.submission import Submission
-
-if TYPE_CHECKING:
-    from grader.declarations import Lab
 
 check_app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 main = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True)
 console = Console(highlight=False, markup=False, emoji=False)
 errors = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="For each exercise.")]
+Seed = Annotated[int | None, typer.Option(min=0, max=2**62, help="Repeat an earlier run's inputs.")]
+Solutions = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Default: the checkout's solutions/.")
+]
+CourseFile = Annotated[
+    Path | None, typer.Option("--course", metavar="FILE", help="Default: the release's course.")
+]
+OwnCourseFile = Annotated[
+    Path | None, typer.Option("--course", metavar="FILE", help="Default: ./course.toml, if any.")
+]
+RequireGpu = Annotated[
+    bool, typer.Option("--require-gpu", help="Stop if there is no GPU to time on.")
+]
+Slurm = Annotated[bool, typer.Option("--slurm", help="Run on a Slurm cluster's GPUs, and wait.")]
+Sbatch = Annotated[
+    str | None,
+    typer.Option(metavar="OPTIONS", help='Implies --slurm, as in --sbatch="--partition=gpu".'),
+]
+
+
+@contextlib.contextmanager
+def _explaining(timeout: float = 1, solutions: Path | None = None) -> Iterator[None]:
+    """Check the options that commands share, and turn what stops one into a line and exit 2."""
+    try:
+        if not (math.isfinite(timeout) and timeout > 0):
+            raise UsageError(f"--timeout must be a positive number of seconds, got {timeout}")
+        if solutions and not solutions.is_dir():
+            raise UsageError(f"--solutions must name a folder, got {solutions}")
+        yield
+    except BrokenPipeError:
+        raise
+    except (UsageError, OSError) as error:
+        errors.print(f"error: {error}")
+        raise typer.Exit(2) from None
 
 
 @main.callback()
@@ -30,7 +63,19 @@ def _commands() -> None:
     """TIRx Lab: labs on GPU kernels, and their grader."""
 
 
-@main.command()
+@main.command(rich_help_panel="For students")
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")], course_file: CourseFile = None
+) -> None:
+    """Write the labs into DIR. After an upgrade, add what is new. Your work is never replaced."""
+    from grader import course, workbook
+
+    with _explaining():
+        for line in workbook.init(folder, course.load(course_file), None):
+            console.print(line, soft_wrap=True)
+
+
+@main.command(rich_help_panel="For students")
 @check_app.command()
 def check(
     lab: Annotated[str, typer.Argument(help="lab3, 3, or all.")],
@@ -42,102 +87,118 @@ def check(
         list[str] | None, typer.Option(metavar="EXERCISE", help="This one alone; may be repeated.")
     ] = None,
     json_file: Annotated[Path | None, typer.Option("--json", help="Also write JSON here.")] = None,
-    require_gpu: Annotated[
-        bool, typer.Option("--require-gpu", help="Stop if there is no GPU to time on.")
-    ] = False,
-    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="For each exercise.")] = 300,
-    seed: Annotated[
-        int | None, typer.Option(min=0, max=2**62, help="Repeat an earlier run's inputs.")
-    ] = None,
-    solutions: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Default: the checkout's solutions/.")
-    ] = None,
+    require_gpu: RequireGpu = False,
+    timeout: Timeout = 300,
+    seed: Seed = None,
+    solutions: Solutions = None,
+    course_file: CourseFile = None,
+    slurm: Slurm = False,
+    sbatch: Sbatch = None,
 ) -> None:
     """Grade a lab: is each exercise correct, does it use the technique, is it fast enough?
 
     Exit 0: all that this machine can check passed. 1: something failed or is not started.
     2: the command, the file or the environment is wrong.
     """
-    from grader import catalogue, display, judge, processes, verdicts  # these import torch
+    from grader import checking
 
-    try:
-        labs = catalogue.find_labs(lab)
-        if not (math.isfinite(timeout) and timeout > 0):
-            raise UsageError(f"--timeout must be a positive number of seconds, got {timeout}")
-        if file and (solution or lab.lower() == "all"):
-            raise UsageError("a FILE goes with one lab, and without --solution")
-        if solutions and not solutions.is_dir():
-            raise UsageError(f"--solutions must name a folder, got {solutions}")
-        names = [exercise.name for each in labs for exercise in each.exercises]
-        if unknown := [name for name in only or () if name not in names]:
-            raise UsageError(f"{lab} has no exercise {unknown[0]!r}; it has {', '.join(names)}")
-        chosen = {
-            each.name: [e for e in each.exercises if e.name in (only or names)] for each in labs
-        }
-        labs = [each for each in labs if chosen[each.name]]
-        paths = [file or _default_file(each, solution, solutions) for each in labs]
-        submissions = [_read(path, each) for path, each in zip(paths, labs, strict=True)]
-        _check_writable(json_file, paths)
-        gpu = judge.find_gpu()
-        if require_gpu and not gpu:
-            raise UsageError(
-                "--require-gpu, and no GPU is visible; `python -m tirx_kernels doctor` says why"
-            )
-        seed = secrets.randbelow(10**9) if seed is None else seed
-        settings = judge.Settings(seed, gpu, processes.Limits(seconds=timeout), solutions)
-        report = verdicts.Report(
-            "all" if lab.lower() == "all" else labs[0].name, gpu.name if gpu else None, seed, []
-        )
-        for each, path, submission in zip(labs, paths, submissions, strict=True):
-            with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
-                task = bar.add_task(f"Checking {each.name}", total=len(chosen[each.name]))
-                found = judge.grade(
-                    each, chosen[each.name], submission, settings, partial(bar.advance, task)
-                )
-            for verdict in found if only else ():
-                judge.show_given_bug(each, verdict, submission, settings)
-            display.show_lab(console, f"{each.name}: {each.title}  ({path})", found)
-            report.verdicts.extend(found)
-    except UsageError as error:
-        errors.print(f"error: {error}")
-        raise typer.Exit(2) from None
-    display.show_total(console, report)
-    if json_file:
-        json_file.write_text(json.dumps(report.as_json(), indent=1) + "\n")
-    raise typer.Exit(0 if all(report.verdicts) else 1)
+    with _explaining(timeout, solutions):
+        request = checking.Request(
+            lab, file, solution, only or [], json_file, require_gpu, timeout,
+            secrets.randbelow(10**9) if seed is None else seed, solutions, course_file,
+        )  # fmt: skip
+        run = checking.Check(request, console, errors)
+        passed = run.on_cluster(sbatch or "") if slurm or sbatch is not None else run.here()
+    raise typer.Exit(0 if passed else 1)
 
 
-def _default_file(lab: "Lab", solution: bool, solutions: Path | None) -> Path:
-    from grader import catalogue
+@main.command(rich_help_panel="For instructors")
+def calibrate(
+    labs: Annotated[list[str] | None, typer.Argument(help="Default: all of the course's.")] = None,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", help="Default: calibration.json, beside the course.")
+    ] = None,
+    ladder: Annotated[
+        bool, typer.Option("--ladder", help="Also the ladder's rungs that earn no speed points.")
+    ] = False,
+    solutions: Solutions = None,
+    course_file: OwnCourseFile = None,
+) -> None:
+    """Time the solutions on this GPU, which must be idle. `release` and `grade` use the result."""
+    from grader import calibrate, course
 
-    if not solution:
-        return catalogue.notebook_of(lab)
-    if path := catalogue.solution_of(lab, solutions):
-        return path
-    raise UsageError(f"there is no {lab.stem}.py to grade; name its folder with --solutions DIR")
+    with _explaining(solutions=solutions):
+        chosen = course.load(course_file, look_here=True)
+        path = json_file or (course_file.parent if course_file else Path()) / course.CALIBRATION
+        wanted = {lab.name: lab for text in labs or ["all"] for lab in chosen.find_labs(text)}
+        timed = calibrate.run(list(wanted.values()), ladder, solutions, path, console)
+    raise typer.Exit(0 if timed else 1)
 
 
-def _read(path: Path, lab: "Lab") -> Submission:
-    from grader import catalogue
+@main.command(rich_help_panel="For instructors")
+def release(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    solutions: Solutions = None,
+    course_file: OwnCourseFile = None,
+) -> None:
+    """Build in DIR what a class receives: the course's labs and a grader, without answers."""
+    from grader import course, release
 
-    submission = Submission(reading.read(path), path.parent)
-
-    def answered(candidate: "Lab") -> bool:
-        return any(submission.definitions(exercise.name) for exercise in candidate.exercises)
-
-    if not answered(lab) and (other := next(filter(answered, catalogue.labs()), None)):
-        raise UsageError(f"{path} holds the exercises of {other.name}, not of {lab.name}")
-    return submission
+    with _explaining(solutions=solutions):
+        release.build(folder, chosen := course.load(course_file, look_here=True), solutions)
+    names, cards = ", ".join(lab.name for lab in chosen.labs), ", ".join(chosen.ratios)
+    own = f", and your targets for {cards}" if cards else ""
+    console.print(f"Wrote {folder}, with {names}{own}.", soft_wrap=True)
 
 
-def _check_writable(path: Path | None, graded: list[Path]) -> None:
-    if path is None:
-        return
-    if path.suffix.lower() in (".ipynb", ".py") or (
-        path.exists() and any(map(path.samefile, graded))
-    ):
-        raise UsageError(f"--json would write over {path}, which looks like somebody's work")
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise UsageError(
-            f"cannot write {path}: it is a folder, or its folder is missing or read-only"
-        )
+@main.command(rich_help_panel="For instructors")
+def grade(
+    lab: Annotated[str, typer.Argument(help="lab3, or 3.")],
+    submissions: Annotated[
+        Path, typer.Argument(help="A folder or a zip, from Canvas, from Moodle, or by student.")
+    ],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: grades/LAB.")] = None,
+    roster: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Who is enrolled: a CSV, or a list.")
+    ] = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="Students at once. Default: one a core.")
+    ] = None,
+    regrade: Annotated[
+        list[str] | None, typer.Option(metavar="STUDENT", help="A name, an id or all; repeatable.")
+    ] = None,
+    require_gpu: RequireGpu = False,
+    require_isolation: Annotated[
+        bool, typer.Option("--require-isolation", help="Stop if bubblewrap does not work.")
+    ] = False,
+    timeout: Timeout = 300,
+    seed: Seed = None,
+    solutions: Solutions = None,
+    course_file: OwnCourseFile = None,
+    slurm: Slurm = False,
+    sbatch: Sbatch = None,
+) -> None:
+    """Grade a class: a gradebook, a report for each student, and a class page.
+
+    Run it again to resume, or to take in late and changed submissions.
+    """
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):  # the cores go to whole students
+        os.environ.setdefault(name, "1")
+    from grader import course
+    from grader.classroom import run
+
+    with _explaining(timeout, solutions):
+        if lab.strip().lower() == "all":
+            raise UsageError("`grade` takes one lab, such as lab3")
+        chosen = course.load(course_file, look_here=True)
+        (graded,) = chosen.find_labs(lab)
+        options = run.Options(
+            timeout, jobs, seed, roster, solutions, tuple(regrade or ()),
+            sbatch or "" if slurm else sbatch, require_gpu, require_isolation,
+        )  # fmt: skip
+        try:
+            folder = out or Path("grades", graded.name)
+            run.Run(chosen, graded, folder, options, console).grade(submissions)
+        except KeyboardInterrupt:
+            errors.print("Interrupted. The same command goes on from here.")
+            raise typer.Exit(130) from None

@@ -63,7 +63,10 @@ def show_lab(console: Console, title: str, verdicts: list[Verdict]) -> None:
 def show_total(console: Console, report: Report) -> None:
     totals = report.as_json()
     score, most, unmeasured = totals["score"], totals["max_score"], totals["unmeasured_score"]
-    summary = f"Score: {score:g} of {most:g}. {total([most, -score, -unmeasured]) + 0:g} lost or not started"
-    console.print(Text(summary + (f", {unmeasured:g} not measured." if unmeasured else "."), "bold"))
+    lost = abs(total([most, -score, -unmeasured]))  # never "-0"
+    summary = f"Score: {score:g} of {most:g}. {lost:g} lost or not started"
+    console.print(
+        Text(summary + (f", {unmeasured:g} not measured." if unmeasured else "."), "bold")
+    )
     where = f"Run on {report.gpu}." if report.gpu else "No GPU: simulated and compiled, not timed."
     console.print(Text(f"{where} To repeat these inputs: --seed {report.seed}", "dim"))

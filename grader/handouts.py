@@ -65,7 +65,10 @@ def _fingerprint(cells: list[reading.Cell]) -> str:
 
 
 def _cells_of(solution: Path) -> list[reading.Cell]:
-    import jupytext
+    try:
+        import jupytext
+    except ImportError:
+        raise UsageError(f"reading {solution} needs jupytext: pip install jupytext") from None
 
     cells = []
     for cell in jupytext.read(solution).cells:

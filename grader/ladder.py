@@ -1,5 +1,6 @@
 """The ladder: the labs' matrix products at 4096³, from the first to the library's."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from grader import speed
@@ -48,3 +49,7 @@ def ladder(lab: str = "lab4") -> "Picture":
             flight["tirx_kernels.gemm"] = library[f"4096x4096x4096 {precision}"]["speed"]
             flights[precision] = flight
     return viz.ladders(flights, f"4096³ GEMM, recorded on an {CARD}")
+
+
+if __name__ == "__main__":  # python -m grader.ladder docs/ladder.png
+    ladder().savefig(sys.argv[1], facecolor="white")
