@@ -1,4 +1,7 @@
+import io
+
 import numpy as np
+from matplotlib.image import imread
 
 from tirx_kernels import viz
 from tirx_kernels.bench_suite import results
@@ -25,3 +28,16 @@ def test_the_benchmark_plot_has_a_bar_for_each_case_and_mean():
     run = results.recorded()
     bars = viz.benchmark(run).axes[0].patches
     assert len(bars) == len(results.by_case(run)) + len(run["benchmarks"])
+
+
+def test_a_ladder_tells_a_lessons_kernel_from_the_librarys_and_the_vendors():
+    names = ["your matmul_fp8", "tirx_kernels gemm_fp8", "cuBLAS FP8, one scale", "sorted PyTorch"]
+    bars = viz.ladder(dict.fromkeys(names, 1.0)).axes[0].patches
+    own, library, cublas, pytorch = (bar.get_facecolor() for bar in bars)
+    assert len({own, library, cublas}) == 3 and cublas == pytorch
+
+
+def test_a_title_wider_than_its_figure_is_not_cut_off():
+    png = viz.fragment(lambda row, col: (row, col), (8, 4), "a long title " * 5)._repr_png_()
+    pixels = imread(io.BytesIO(png))
+    assert (pixels[:5] == 1).all() and (pixels[:, :5] == 1).all() and (pixels[:, -5:] == 1).all()

@@ -67,7 +67,10 @@ def bank_map(
         raise ValueError(f"column must be from 0 to {shape[1] - 1}, got {column}")
     tiles = {name: _places(name, word, shape) for name, word in layouts.items()}
     lines, labelled = max(map(max, tiles.values())) // banks + 1, banks <= 8
-    picture, panels = canvas(3.5 * len(tiles) + 0.4, 4.2, len(tiles), squeeze=False, sharey=True)
+    width = min(9, 3.7 * len(tiles) + 0.4)  # a laptop's notebook would shrink a wider one
+    picture, panels = canvas(
+        width, 4.2, len(tiles), squeeze=False, sharey=True, gridspec_kw={"wspace": 0.08}
+    )
     for axes, (name, held) in zip(panels[0], tiles.items(), strict=True):
         colours = [[tint(INK, 0)] * banks for _ in range(lines)]
         for place, (row, col) in held.items():

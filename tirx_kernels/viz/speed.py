@@ -7,7 +7,20 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter
 
-from tirx_kernels.viz.style import BLUE, FAINT, GREY, INK, PALETTE, RED, Picture, canvas, styled
+from tirx_kernels.viz.style import (
+    BLUE,
+    FAINT,
+    GREY,
+    INK,
+    ORANGE,
+    PALETTE,
+    RED,
+    Picture,
+    canvas,
+    styled,
+)
+
+VENDORS = ("cuBLAS", "cuDNN", "PyTorch")
 
 
 @styled
@@ -27,14 +40,14 @@ def roofline(
         axes.plot(x, np.minimum(x * terabytes_per_second, peak), dashes, color=INK, lw=1.3)
         label = f"{name}: {peak:g}, from {ridge:.0f} FLOP/byte"
         axes.annotate(
-            label, (span[1], peak), (0, 4), textcoords="offset points", ha="right", size=9
+            label, (span[1], peak), (0, 7), textcoords="offset points", ha="right", size=9
         )
     for index, (name, point) in enumerate(points.items()):
         axes.plot(
             *point, "os^Dv<>P"[index % 8], color=PALETTE[index % 8], mec=INK, ms=8, label=name
         )
     axes.set(
-        xscale="log", yscale="log", xlim=span, ylim=(None, 2 * max(peaks.values())), title=title
+        xscale="log", yscale="log", xlim=span, ylim=(None, 2.5 * max(peaks.values())), title=title
     )
     axes.set_xlabel(f"FLOPs per byte of device memory (the slope is {terabytes_per_second:g} TB/s)")
     axes.set_ylabel("TFLOP/s")
@@ -43,13 +56,14 @@ def roofline(
         axis.set_minor_formatter(NullFormatter())
     axes.grid(color=FAINT)
     if points:
-        axes.legend(loc="lower right", fontsize=9)
+        # Without a frame, its markers would pass for more points.
+        axes.legend(loc="lower right", fontsize=9, frameon=True, framealpha=1)
     return picture
 
 
 @styled
 def ladder(rungs: Mapping[str, float], title: str = "", peer: str = "cuBLAS") -> Picture:
-    """Speeds as multiples of the peer's."""
+    """Speeds as multiples of the peer's. The library's bars are grey, and a vendor's orange."""
     picture, axes = canvas(8, 0.36 * len(rungs) + 1.2)
     _climb(axes, rungs, peer, 1.12 * max(1, *rungs.values()))
     picture.suptitle(title, size=11)
@@ -63,9 +77,12 @@ def ladders(
     """One ladder above another, each against the peer at the precision that names it."""
     heights = [len(rungs) + 0.5 for rungs in flights.values()]
     picture = Picture(
-        figsize=(8, 0.33 * sum(heights) + 0.5 * len(flights) + 0.4), facecolor="white"
+        figsize=(8, 0.33 * sum(heights) + 0.65 * len(flights) + 0.25), facecolor="white"
     )
-    panels = picture.subplots(len(flights), squeeze=False, height_ratios=heights)[:, 0]
+    spacing = {"hspace": 0.1}  # so that an axis's label plainly belongs to the ladder above it
+    panels = picture.subplots(
+        len(flights), squeeze=False, height_ratios=heights, gridspec_kw=spacing
+    )[:, 0]
     widest = 1.12 * max(1, *(speed for rungs in flights.values() for speed in rungs.values()))
     for axes, (name, rungs) in zip(panels, flights.items(), strict=True):
         _climb(axes, rungs, f"{peer} in {name}", widest)
@@ -73,8 +90,14 @@ def ladders(
     return picture
 
 
+def _colour(rung: str) -> str:
+    if rung.startswith("tirx_kernels"):
+        return GREY
+    return ORANGE if any(vendor in rung for vendor in VENDORS) else BLUE
+
+
 def _climb(axes: Axes, rungs: Mapping[str, float], peer: str, widest: float) -> None:
-    colours = [GREY if name.startswith("tirx_kernels") else BLUE for name in rungs]
+    colours = [_colour(name) for name in rungs]
     bars = axes.barh(list(rungs), list(rungs.values()), color=colours, height=0.65)
     axes.bar_label(bars, fmt="{:.2f}", padding=3, bbox={"fc": "white", "ec": "none", "pad": 0.5})
     axes.axvline(1, color=INK, ls="--", lw=1, zorder=0)

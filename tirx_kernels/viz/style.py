@@ -38,7 +38,9 @@ class Picture(Figure):
     """A figure that a notebook shows by itself, without pyplot."""
 
     def _repr_png_(self) -> bytes:
-        self.savefig(png := io.BytesIO(), format="png", facecolor="white", dpi=self.dpi)
+        # A tight box cuts off no label. The margin parts a title from the output above it.
+        frame: dict[str, Any] = {"bbox_inches": "tight", "pad_inches": 0.12}
+        self.savefig(png := io.BytesIO(), format="png", facecolor="white", dpi=self.dpi, **frame)
         return png.getvalue()
 
 
