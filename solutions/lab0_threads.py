@@ -683,7 +683,10 @@ viz.shuffle_tree([3, 1, 4, 1, 5, 9, 2, 6])
 # %% [markdown]
 # Each step halves the number of values that matter, so 32 lanes need $\log_2 32 = 5$ steps. The hatched lanes go on adding as well. Their sums are nonsense, but nobody reads them, and switching them off would save no time.
 #
-# You need two more pieces of TileLang. A `for` may run over a short Python list, and is then written out once for each item. And a plain name such as `mine` stands for one value: it cannot carry a running sum, or any other change, from one turn of a `range` loop to the next. For a variable that changes, ask for a register: `total = T.alloc_var("float32", init=0)`. After that, `total += ...` does what you expect. (For a small array of registers there is `T.alloc_local`, which later labs use.)
+# You need two more pieces of TileLang.
+#
+# - A `for` may run over a short Python list, and is then written out once for each item.
+# - A plain name such as `mine` stands for one value: it cannot carry a running sum, or any other change, from one turn of a `range` loop to the next. For a variable that changes, ask for a register: `total = T.alloc_var("float32", init=0)`. After that, `total += ...` does what you expect. (For a small array of registers there is `T.alloc_local`, which later labs use.)
 #
 # ### Exercise 8 (fill in): `warp_sums`
 #
@@ -892,7 +895,9 @@ for name, shifted in {"as written": scores, "less the maximum": scores - scores.
     print(f"{name:18}", shifted.exp() / shifted.exp().sum())
 
 # %% [markdown]
-# Written with PyTorch's operations on an $M \times N$ matrix, that is five kernels: maximum, subtract, exponential, sum, divide. All five load $MN$ numbers from global memory and three store as many, which makes $8MN$ in all. A kernel of your own can load a row once, do all five steps in registers, and store it once: $2MN$. Such simple arithmetic takes far less time than fetching its operands, so a quarter of the traffic is up to four times the speed. Merging kernels in this way is *fusion*, and it is the commonest reason to write one.
+# Written with PyTorch's operations on an $M \times N$ matrix, that is five kernels: maximum, subtract, exponential, sum, divide. All five load $MN$ numbers from global memory and three store as many, which makes $8MN$ in all.
+#
+# A kernel of your own can load a row once, do all five steps in registers, and store it once: $2MN$. Such simple arithmetic takes far less time than fetching its operands, so a quarter of the traffic is up to four times the speed. Merging kernels in this way is *fusion*, and it is the commonest reason to write one.
 #
 # Here is what you need from Triton.
 #
@@ -1118,11 +1123,13 @@ for n in sorted(map(int, additions)):
 #
 # Every kernel in this lab did a few operations on each number that it loaded, so memory set its speed. Lab 1 turns to the matrix product, which could do thousands, and asks why the obvious kernel is still slow.
 #
-# **Grade the whole lab.** Save the notebook, then in a terminal at the top of the repository:
+# **Grade the whole lab.** Save the notebook, then in a terminal, in the folder that holds `labs/`:
 #
 # ```
-# python grader/check.py lab0
+# tirx-lab check lab0
 # ```
+#
+# In a clone of the repository, `python grader/check.py lab0` does the same without activating `.venv`.
 #
 # **Read the library.** `tirx_kernels/bench_suite/stopwatch.py` is your `time_call`, grown up. Find the warm-up, the events and the median in it.
 #

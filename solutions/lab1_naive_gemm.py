@@ -17,6 +17,8 @@
 # **You do not need a GPU.** Without one, your kernels run in a simulator that counts their memory traffic line by line, and the experiments show recorded results. Run the cells in order. After each exercise stands a `check` cell, which grades your code as you last ran it.
 
 # %%
+import re
+
 import tilelang.language as T
 import torch
 from IPython.display import display
@@ -137,7 +139,13 @@ viz.bandwidth(
 )
 
 # %% [markdown]
-# Read it from left to right, with the table beside you. A tiny array stays in every SM's L1. One of a few megabytes overflows L1 and is served by L2. Once it overflows L2 as well, each value has been dropped by the time that it is wanted again, and what remains is the bandwidth of DRAM. (The steps are rounded, because blocks follow in each other's tracks: even a cache that is too small for the array catches some of the loads.) An H100's data sheet gives that as 3.35 TB/s, and a good kernel gets about nine tenths of it.
+# Read it from left to right, with the table beside you.
+#
+# - A tiny array stays in every SM's L1.
+# - One of a few megabytes overflows L1 and is served by L2.
+# - Once it overflows L2 as well, each value has been dropped by the time that it is wanted again, and what remains is the bandwidth of DRAM. An H100's data sheet gives that as 3.35 TB/s, and a good kernel gets about nine tenths of it.
+#
+# The steps are rounded, because blocks follow in each other's tracks: even a cache that is too small for the array catches some of the loads.
 #
 # ## 3. Arithmetic intensity and the roofline
 #
@@ -244,7 +252,9 @@ def compile_for_h100(function, *shapes):
 
 
 def show_cuda(kernel):
-    print(kernel.source[kernel.source.rindex('extern "C"') :].strip())
+    source = re.sub(r"\(\(int\)(\w+Idx\.\w)\)| __restrict__", r"\1", kernel.source)  # less clutter
+    source = re.sub(r"-?0x\S+/\*(\S+)\*/", r"\1f", source)  # write floats in decimal
+    print(source[source.rindex("__global__") :].strip())
 
 
 def row_squares(x):
@@ -588,7 +598,9 @@ curves = {name: rates for name, rates in found.items() if name != "warps"}
 viz.bandwidth(found["warps"], curves, "resident warps per SM", "Two ways to keep loads in flight")
 
 # %% [markdown]
-# On the left, twice the warps give nearly twice the bandwidth. DRAM is mostly idle there, and the kernel is *latency-bound*: under the roofline, and limited by neither of its parts. Now compare 32 warps that load one value at a time with 4 warps that load eight: an eighth of the warps get most of the way there. What the memory responds to is the number of loads *in flight*, asked for and not yet answered. It does not care whether they come from many warps or from a few busy ones.
+# On the left, twice the warps give nearly twice the bandwidth. DRAM is mostly idle there, and the kernel is *latency-bound*: under the roofline, and limited by neither of its parts.
+#
+# Now compare 32 warps that load one value at a time with 4 warps that load eight: an eighth of the warps get most of the way there. What the memory responds to is the number of loads *in flight*, asked for and not yet answered. It does not care whether they come from many warps or from a few busy ones.
 #
 # ## 8. Occupancy
 #
@@ -897,11 +909,13 @@ for name in ["X", "Y"]:
 #
 # ## 13. Where to go next
 #
-# **Grade the whole lab.** Save the notebook, then in a terminal at the top of the repository:
+# **Grade the whole lab.** Save the notebook, then in a terminal, in the folder that holds `labs/`:
 #
 # ```
-# python grader/check.py lab1
+# tirx-lab check lab1
 # ```
+#
+# In a clone of the repository, `python grader/check.py lab1` does the same without activating `.venv`.
 #
 # **Read the library.** `tirx_kernels/toolchain/occupancy.py` is your `resident_blocks`, for every card from the T4 to the B300. Then look ahead at `tirx_kernels/gemm/microtiles.py`, the library's fp32 product, and count its loads for each FMA.
 #

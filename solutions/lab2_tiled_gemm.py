@@ -1023,7 +1023,12 @@ if micro_correct:
 #
 # Look back at what you decided in exercise 7: which thread loads what, the layouts, the barriers, the microtile, the width of each access. None of it has to do with *what* is computed. A tile language leaves you the block's tile and the loop over $K$, and decides the rest.
 #
-# You need two things beyond lab 0. The first is tiles with two axes. If `rows` and `cols` are vectors of indices, `rows[:, None] * width + cols[None, :]` is the matrix of their offsets, as in NumPy, and a mask is built in the same way. The second is `tl.dot(a, b, acc)`, which returns `acc + a @ b` for tiles whose sides are at least 16. This kernel squares a small matrix with both.
+# You need two things beyond lab 0.
+#
+# - **Tiles with two axes.** If `rows` and `cols` are vectors of indices, `rows[:, None] * width + cols[None, :]` is the matrix of their offsets, as in NumPy, and a mask is built in the same way.
+# - **A product.** `tl.dot(a, b, acc)` returns `acc + a @ b` for tiles whose sides are at least 16.
+#
+# This kernel squares a small matrix with both.
 
 
 # %%
@@ -1166,11 +1171,13 @@ for m, n in [(256, 256), (1024, 1024), (1536, 1536), (4096, 4096), (8, 4096)]:
 #
 # ## 12. Where to go next
 #
-# **Grade the whole lab.** Save the notebook, then in a terminal at the top of the repository:
+# **Grade the whole lab.** Save the notebook, then in a terminal, in the folder that holds `labs/`:
 #
 # ```
-# python grader/check.py lab2
+# tirx-lab check lab2
 # ```
+#
+# In a clone of the repository, `python grader/check.py lab2` does the same without activating `.venv`.
 #
 # **Read the library.** `tirx_kernels/gemm/microtiles.py` is your exercise 7, grown up. It takes sizes at run time and either operand transposed, and gives a 16×8 microtile to each of only 128 threads. Work out why that does not spill.
 #

@@ -12,7 +12,12 @@
 #
 # **Time:** two sittings of two to three hours. Sections 1 to 6 are the hardware and Triton. Sections 7 to 13 are precision, fusion and TileLang.
 #
-# **You need** labs 0 to 2, or else Python, a little PyTorch, and these words from them. A *kernel* is a function that runs on the GPU, launched as a *grid* of *blocks* (Triton calls a block a *program*). A block is a few hundred *threads*, which execute in groups of 32 called *warps*; a thread's position in its warp is its *lane*. A block runs on one of the chip's *multiprocessors* (SMs). Each thread has private *registers*, each block has a fast scratchpad called *shared memory*, and all blocks see the large, slow *global memory* through the *L2 cache*.
+# **You need** labs 0 to 2, or else Python, a little PyTorch, and these words from them.
+#
+# - A *kernel* is a function that runs on the GPU, launched as a *grid* of *blocks* (Triton calls a block a *program*).
+# - A block is a few hundred *threads*, which execute in groups of 32 called *warps*; a thread's position in its warp is its *lane*.
+# - A block runs on one of the chip's *multiprocessors* (SMs).
+# - Each thread has private *registers*, each block has a fast scratchpad called *shared memory*, and all blocks see the large, slow *global memory* through the *L2 cache*.
 #
 # **You do not need a GPU.** Without one, your kernels run in a simulator and are compiled by the real compilers, so everything except their speed is checked. Run the cells in order. After each exercise stands a `check` cell, which grades your code as you last ran it.
 
@@ -88,7 +93,9 @@ for name, time in zip(["library", "cuBLAS"], fp32_times, strict=True):
 #
 # **It wins on issue rate.** One `mma.sync` does $2 \cdot 16 \cdot 8 \cdot 16 = 4096$ FLOPs, where a warp's FMA does 64. The scheduler now has turns to spare for loads and addresses.
 #
-# **It wins on data movement.** An FMA reads three registers and writes one: 16 bytes moved for 2 FLOPs, or 8 bytes a FLOP. Moving a number across a chip costs more energy than multiplying it, and a GPU's speed is capped by its power. In a matrix product, each element of $A$ is needed by a whole row of results and each element of $B$ by a whole column, so a tensor core fetches an element once and wires it to many multipliers. One `mma.sync` reads 512 bytes of $A$, 256 of $B$ and 512 of $C$, and writes 512: that is 1792 bytes for 4096 FLOPs, or 0.44 bytes a FLOP, eighteen times fewer.
+# **It wins on data movement.** An FMA reads three registers and writes one: 16 bytes moved for 2 FLOPs, or 8 bytes a FLOP. Moving a number across a chip costs more energy than multiplying it, and a GPU's speed is capped by its power.
+#
+# In a matrix product, each element of $A$ is needed by a whole row of results and each element of $B$ by a whole column, so a tensor core fetches an element once and wires it to many multipliers. One `mma.sync` reads 512 bytes of $A$, 256 of $B$ and 512 of $C$, and writes 512: that is 1792 bytes for 4096 FLOPs, or 0.44 bytes a FLOP, eighteen times fewer.
 #
 # Both wins come from one fact: an $n \times n$ product does $2n^3$ operations on only $3n^2$ numbers. The larger the piece, the more work each fetched byte supports. That ratio, FLOPs per byte, is called *arithmetic intensity*, and it matters at every level of the memory system.
 #
@@ -170,7 +177,12 @@ viz.roofline(
 #
 # Names such as `sm_90a` are *architectures*: the instruction sets that a compiler can target. The suffix `a` marks features that later chips need not keep, and indeed `wgmma` exists on Hopper (the H100's family) alone. The RTX 5090, `sm_120a`, is newer than the H100 and uses `mma.sync`.
 #
-# Nobody wants to write each kernel three times, and that is the case for *tile languages*. You say "multiply these two tiles", and the compiler picks the instruction. Here is about the smallest such kernel in Triton. `tl.arange` makes a vector of indices; `[:, None]` and `[None, :]` turn two vectors into a grid of addresses, as in NumPy; and `tl.dot` multiplies. A parameter marked `tl.constexpr` is fixed at compile time, as a tile's size must be, so each new value compiles a new kernel.
+# Nobody wants to write each kernel three times, and that is the case for *tile languages*. You say "multiply these two tiles", and the compiler picks the instruction. Here is about the smallest such kernel in Triton.
+#
+# - `tl.arange` makes a vector of indices.
+# - `[:, None]` and `[None, :]` turn two vectors into a grid of addresses, as in NumPy.
+# - `tl.dot` multiplies.
+# - A parameter marked `tl.constexpr` is fixed at compile time, as a tile's size must be, so each new value compiles a new kernel.
 
 
 # %%
@@ -331,7 +343,8 @@ if check(swizzle):
 # It uses exclusive or: `chunk ^ (row % 8)`. In a byte address, the chunk is bits 4 to 6 and `row % 8` is bits 7 to 9, so the whole rule is `address ^ ((address >> 3) & 0x70)`: three gates. This is the *128-byte swizzle*. Hopper's *copy engine*, a unit that moves whole tiles between global and shared memory while the threads do other work, can apply it as it writes a tile, and `wgmma` undoes it as it reads.
 #
 # </details>
-#
+
+# %% [markdown]
 # You will not write these layouts by hand in this lab, since both compilers choose them for you. But they explain the rules that the compilers impose: why tile sizes are multiples of 16, why `block_k = 64` is so common, and why rows should be whole chunks.
 #
 # ## 6. A GEMM in Triton
@@ -595,7 +608,9 @@ for name, scale in scales.items():
 #
 # ## 8. Fusing an epilogue
 #
-# In a network, a product is rarely the end. A linear layer adds a bias and applies an activation: $\text{relu}(AB + \text{bias})$, where $\text{relu}(x) = \max(x, 0)$. Written as three PyTorch calls, that stores $C$, then loads and stores it, then loads and stores it again: five passes over $C$ where one would do. At 4096³ the four extra passes move $4 \times 4096^2 \times 2$ bytes, or 134 MB. At an H100's 3.35 TB/s that is up to 40 µs on top of a product of about 180 µs, for 0.02% more FLOPs.
+# In a network, a product is rarely the end. A linear layer adds a bias and applies an activation: $\text{relu}(AB + \text{bias})$, where $\text{relu}(x) = \max(x, 0)$.
+#
+# Written as three PyTorch calls, that stores $C$, then loads and stores it, then loads and stores it again: five passes over $C$ where one would do. At 4096³ the four extra passes move $4 \times 4096^2 \times 2$ bytes, or 134 MB. At an H100's 3.35 TB/s that is up to 40 µs on top of a product of about 180 µs, for 0.02% more FLOPs.
 #
 # But when the loop over $K$ ends, the finished tile is sitting in registers. Anything done to it there costs no traffic at all. The code between the loop and the store is called the *epilogue*, and moving work into it is *fusion*. It is more accurate too, since the bias meets the fp32 sum and not its rounded copy.
 #
@@ -767,7 +782,14 @@ for arch, instruction in [("sm_80", "mma.sync"), ("sm_90a", "wgmma")]:
 print(tile_kernel.prim_func.script())
 
 # %% [markdown]
-# Find your program in it. Each tensor has gained *strides*, the distance in elements from one index to the next along each axis: `(64, 1)` is our `row * 64 + col`. `T.Kernel` has become a loop that is bound to `blockIdx.x`. Each allocation has a *scope*, `shared.dyn` or `local.fragment`. Each tile operation is still a single call on *regions*: a corner, a code for reading (1), writing (2) or both (3), and the extents. The simulator that runs your kernels without a GPU evaluates exactly this tree.
+# Find your program in it.
+#
+# - Each tensor has gained *strides*, the distance in elements from one index to the next along each axis: `(64, 1)` is our `row * 64 + col`.
+# - `T.Kernel` has become a loop that is bound to `blockIdx.x`.
+# - Each allocation has a *scope*, `shared.dyn` or `local.fragment`.
+# - Each tile operation is still a single call on *regions*: a corner, a code for reading (1), writing (2) or both (3), and the extents.
+#
+# The simulator that runs your kernels without a GPU evaluates exactly this tree.
 #
 # The compiler then *lowers* it, in a series of passes: it pipelines loops, infers layouts, expands each tile operation into code for one thread, and inserts *barriers*, at which each thread waits until its whole block has arrived. What comes out is CUDA C++, which `nvcc` compiles to PTX. Here are the lines that matter.
 
@@ -776,7 +798,8 @@ with toolchain.compiling("sm_80") as kernels:
     tile_kernel(a.cpu(), b.cpu())
 for line in kernels[0].source.splitlines():
     if re.search(r"float acc|ldmatrix|mma_sync<|__syncthreads", line):
-        print(line.strip()[:150] + " …" * (len(line.strip()) > 150))
+        line = re.sub(r"\(\(int\)(threadIdx\.x)\)|tl::DataType::", r"\1", line.strip())
+        print(line[:106] + " …" * (len(line) > 106))
 
 # %% [markdown]
 # The 64×64 accumulator has become `float acc[32]` in each of 128 threads. There is a `__syncthreads()` barrier that you did not write, between filling shared memory and reading it. And the long sums of shifts and masks in the `ldmatrix` addresses are the swizzle. (`print(kernels[0].source)` shows it all.)
@@ -882,7 +905,10 @@ tilelang_verdict = check(matmul_tilelang)
 #
 # cuTile is NVIDIA's own tile language. Its kernel looks like the two you have written, with tiles addressed by their index instead of by an element's.
 #
-# The difference lies below the source. Triton and TileLang each carry their own knowledge of every chip, and emit PTX, which describes *one thread*. By then the instruction, the layouts and the swizzle are fixed, so PTX with `wgmma` in it will never run on a B200, and PTX with `mma.sync` runs there without using the new hardware fully. cuTile emits *Tile IR*, a portable instruction set whose values are still *whole tiles*. Threads and layouts are chosen afterwards, by NVIDIA's compiler for the chip at hand, so a kernel that is shipped as Tile IR can use a tensor core that did not exist when it was written.
+# The difference lies below the source.
+#
+# - **Triton and TileLang** each carry their own knowledge of every chip, and emit PTX, which describes *one thread*. By then the instruction, the layouts and the swizzle are fixed, so PTX with `wgmma` in it will never run on a B200, and PTX with `mma.sync` runs there without using the new hardware fully.
+# - **cuTile** emits *Tile IR*, a portable instruction set whose values are still *whole tiles*. Threads and layouts are chosen afterwards, by NVIDIA's compiler for the chip at hand, so a kernel that is shipped as Tile IR can use a tensor core that did not exist when it was written.
 #
 # What is portable is the meaning and the choice of instruction, not the tuning: good tile sizes still differ from chip to chip. And you give up what TileLang offers, since you cannot say what a thread does or what lies in shared memory.
 #
@@ -940,14 +966,14 @@ print(f"  instructions: {kernels[0].instructions}")
 
 # %%
 bf16_times = microseconds(4096, 4096, 4096, "bf16")
-rungs = {"library, fp32 FMAs": bf16_times[1] / fp32_times[0]}
+rungs = {"tirx_kernels.gemm, fp32 FMAs": bf16_times[1] / fp32_times[0]}
 for verdict in [triton_verdict, tilelang_verdict]:
     name = verdict.exercise.name
     if "timing" in verdict.details:
         rungs[f"your {name}"] = verdict.details["timing"]["ratio"]
     elif device == "cpu":
         rungs[f"our {name}"] = target_for(recorded["gpu"], name)
-rungs["library, bf16"] = bf16_times[1] / bf16_times[0]
+rungs["tirx_kernels.gemm, bf16"] = bf16_times[1] / bf16_times[0]
 print(f"bf16 against fp32, both in cuBLAS: {fp32_times[1] / bf16_times[1]:.1f} times as fast")
 viz.ladder(rungs, f"4096³ on {card}", peer="cuBLAS in bf16")
 
@@ -981,15 +1007,19 @@ viz.roofline(H100_PEAKS, H100_TB_PER_S, points, f"The library on {recorded['gpu'
 #
 # ## 13. Where to go next
 #
-# **Grade the whole lab.** Save the notebook, then in a terminal at the top of the repository:
+# **Grade the whole lab.** Save the notebook, then in a terminal, in the folder that holds `labs/`:
 #
 # ```
-# python grader/check.py lab3
+# tirx-lab check lab3
 # ```
+#
+# In a clone of the repository, `python grader/check.py lab3` does the same without activating `.venv`.
 #
 # **Read the library.** `tirx_kernels/gemm/portable.py` is your `matmul_triton`, grown up: any strides, 64-bit offsets, and a sum that can be split among blocks. Then try `tirx_kernels/gemm/hopper.py`, the top rung of the ladder.
 #
-# **Stretch.** Section 2 said that neighbours should share, but your programs run in the order of their index, down a whole column of tiles before the next. At 8192³, a column has 64 tiles of 128×128. If 128 of them run at once, about one on each SM, how many different bytes of $A$ and $B$ do they load in one step when they form 2 whole columns? And when they form a 16×8 patch? Renumber the programs of `matmul_triton` to walk in patches, as `portable.py` does, and time both at 8192³ with `stopwatch.race`.
+# **Stretch.** Section 2 said that neighbours should share, but your programs run in the order of their index, down a whole column of tiles before the next. At 8192³, a column has 64 tiles of 128×128.
+#
+# If 128 of them run at once, about one on each SM, how many different bytes of $A$ and $B$ do they load in one step when they form 2 whole columns? And when they form a 16×8 patch? Renumber the programs of `matmul_triton` to walk in patches, as `portable.py` does, and time both at 8192³ with `stopwatch.race`.
 #
 # **Further reading**
 #

@@ -256,7 +256,7 @@ def store_tile(acc, C, row, col, threads):
 # %% [markdown]
 # ### Exercise 2 (fill in): `matmul_stages`
 #
-# Every GEMM in this lab has lab 3's contract: contiguous bf16 `a` $[M, K]$ and `b` $[K, N]$, any $M$, $N$ and $K$ multiples of 8, an fp32 sum, and a bf16 result $[M, N]$.
+# Every GEMM in this lab has lab 3's contract: contiguous bf16 `a` $[M, K]$ and `b` $[K, N]$, an fp32 sum, and a bf16 result $[M, N]$. $M$ is any positive number; $N$ and $K$ are multiples of 8.
 #
 # Complete the ring. To use the technique, the kernel must load with `T.async_copy`, have at least two slots' loads in flight at once, and multiply on tensor cores without spills. It is compiled for an RTX 3090, whose 99 KB of shared memory are the least of any card since the A100. On a GPU it is timed at 4096³, as in lab 3.
 #
@@ -338,7 +338,13 @@ if stages_verdict.status != "not_started":
 #
 # With `cp.async` the threads no longer wait for the data, but they still do the clerical work. A step of 32 KB is 2048 separate copies of 16 bytes. For each, some thread computes a global address, tests it against the matrix's edges, and computes a swizzled shared address. That takes issue slots and registers from the warps that should be multiplying.
 #
-# Hopper gave the job to a unit of its own in each SM, the *Tensor Memory Accelerator*, or TMA. Before the launch, the host describes the matrix in a 128-byte *descriptor*: its address, sizes and strides, the shape of one tile, and the swizzle. In the kernel, **one thread** issues **one instruction** that says "the tile at these coordinates, to this place in shared memory". The engine generates the addresses, fills in zeros past the edges, and swizzles as it writes. It can store tiles too. In return it demands that the matrix and each of its rows begin at a multiple of 16 bytes, which is why $N$ and $K$ are multiples of 8. Every later GPU has it, the RTX 5090 included.
+# Hopper gave the job to a unit of its own in each SM, the *Tensor Memory Accelerator*, or TMA.
+#
+# 1. Before the launch, the host describes the matrix in a 128-byte *descriptor*: its address, sizes and strides, the shape of one tile, and the swizzle.
+# 2. In the kernel, **one thread** issues **one instruction** that says "the tile at these coordinates, to this place in shared memory".
+# 3. The engine generates the addresses, fills in zeros past the edges, and swizzles as it writes.
+#
+# It can store tiles too. In return it demands that the matrix and each of its rows begin at a multiple of 16 bytes, which is why $N$ and $K$ are multiples of 8. Every later GPU has it, the RTX 5090 included.
 #
 # But if one thread gave the order, how do the others learn that the tile has landed? They have no group to wait for.
 #
@@ -431,7 +437,8 @@ with toolchain.compiling("sm_90a") as kernels:
     build_gram_tma(len(x))(x)
 for line in kernels[0].source.splitlines():
     if re.search(r"launch_bounds|elect<128>|full\[|int step|__syncthreads|wgmma_ss", line):
-        print(line[:135] + " …" * (len(line) > 135))
+        line = re.sub(r'extern "C" |__restrict__ |__grid_constant__ |tl::DataType::', "", line)
+        print(line[:106] + " …" * (len(line) > 106))
 
 # %% [markdown]
 # `X` has become a descriptor, a `CUtensorMap`. Under `tl_shuffle_elect`, one thread announces 16,384 bytes and issues the load (in two halves, since a swizzled row is at most 128 bytes). No other thread computes an address of `X`. The `arrive` stands outside that `if`, so all 128 threads run it, and 128 must be the count.
@@ -534,7 +541,12 @@ if tma_verdict.status != "not_started":
 # | `full[slot]` | the pieces have landed | the producer, and TMA's bytes | the consumers, before they read |
 # | `empty[slot]` | the pieces have been used | the consumers | the producer, before it refills |
 #
-# Call one trip round the ring a *lap*, so that step $s$ is in lap $\lfloor s / \text{stages} \rfloor$. Each barrier completes one phase a lap. In lap $n$ the consumers need *this* lap's fill, which is phase $n$ of `full`. The producer needs the *previous* lap's use, which is phase $n - 1$ of `empty`. In lap 0 that is the phase $-1$ which a fresh barrier pretends to have completed. So the producer runs through its first lap without waiting, and the prologue has disappeared. Nor can anybody fall two phases behind, since each side needs the other to begin a new lap.
+# Call one trip round the ring a *lap*, so that step $s$ is in lap $\lfloor s / \text{stages} \rfloor$. Each barrier completes one phase a lap.
+#
+# - In lap $n$ the consumers need *this* lap's fill, which is phase $n$ of `full`.
+# - The producer needs the *previous* lap's use, which is phase $n - 1$ of `empty`. In lap 0 that is the phase $-1$ which a fresh barrier pretends to have completed.
+#
+# So the producer runs through its first lap without waiting, and the prologue has disappeared. Nor can anybody fall two phases behind, since each side needs the other to begin a new lap.
 #
 # One warning: a plain `T.sync_threads()` inside a role waits for threads that will never come. That is why `store_tile` uses a named barrier.
 #
@@ -776,7 +788,9 @@ for name, time in measured("lab4.order", by_order, oldest_gpu=90, newest_gpu=90)
 #
 # ### Static and dynamic schedules
 #
-# Our deal is *static*: who gets which tile is settled before the launch. It costs nothing, and it is right when tiles take equally long. When they do not, as in causal attention, some blocks finish early and stand idle. In a *dynamic* schedule, a block that has finished takes the next number from a counter in global memory, with an atomic addition. An ordinary launch is dynamic too, since the hardware starts the next block on whichever SM is free; going persistent gives that up unless you rebuild it. Here are both on paper, for four SMs and tiles of unequal cost.
+# Our deal is *static*: who gets which tile is settled before the launch. It costs nothing, and it is right when tiles take equally long. When they do not, as in causal attention, some blocks finish early and stand idle.
+#
+# In a *dynamic* schedule, a block that has finished takes the next number from a counter in global memory, with an atomic addition. An ordinary launch is dynamic too, since the hardware starts the next block on whichever SM is free; going persistent gives that up unless you rebuild it. Here are both on paper, for four SMs and tiles of unequal cost.
 
 # %%
 costs, sms = [8, 1, 2, 1, 7, 2, 1, 1, 6, 1, 2, 2, 5, 1, 1, 3], 4
@@ -798,7 +812,9 @@ print(f"dynamic: the SMs are busy for {dynamic}, so the kernel takes {max(dynami
 #
 # **Registers where they are needed.** All threads of a block start with the same number of registers. A consumer needs 128 for its accumulator alone, and the producer hardly any. On Hopper a warpgroup can give registers back and another can take them, with the instruction `setmaxnreg`. So the producer gets a warpgroup of its own, in which three warps do nothing.
 #
-# **Stores that do not wait.** `store_tile` will not do: it borrows the ring's memory, which is never free now, and it keeps the consumers busy until the last row is out. Instead they write the tile to a shared buffer of its own, and TMA stores it while they go on. TMA reaches shared memory by a different path from the threads', which NVIDIA calls the *async proxy*. It is sure to see what a thread wrote only if that thread has run a *proxy fence* before the barrier. (The simulator does not check this fence.)
+# **Stores that do not wait.** `store_tile` will not do: it borrows the ring's memory, which is never free now, and it keeps the consumers busy until the last row is out. Instead they write the tile to a shared buffer of its own, and TMA stores it while they go on.
+#
+# TMA reaches shared memory by a different path from the threads', which NVIDIA calls the *async proxy*. It is sure to see what a thread wrote only if that thread has run a *proxy fence* before the barrier. (The simulator does not check this fence.)
 #
 # ```python
 # T.tma_store_wait(0)  # TMA has finished reading the previous tile from c_shared...
@@ -995,7 +1011,9 @@ for name, time in measured("lab4.waves", by_tiles, oldest_gpu=90, newest_gpu=90)
 #
 # Step by step, the threads have been relieved of their duties. `cp.async` took the data out of their registers, TMA took the addresses, and `wgmma` took the operands. What is left to the consumers is to *hold the accumulator*, and on a B200 that goes too.
 #
-# Each of its SMs has 256 KB of *tensor memory*, 128 rows of 512 four-byte columns, which is there for the tensor cores. The instruction `tcgen05.mma` reads its operands from shared memory and accumulates in tensor memory. As it touches no registers, one thread can issue it, just as one thread issues a TMA load. And like TMA it reports to an mbarrier: `tcgen05.commit` makes one arrival when the products issued so far are finished. So the tensor core hands a slot back by itself, and `empty` has a count of 1.
+# Each of its SMs has 256 KB of *tensor memory*, 128 rows of 512 four-byte columns, which is there for the tensor cores.
+#
+# The instruction `tcgen05.mma` reads its operands from shared memory and accumulates in tensor memory. As it touches no registers, one thread can issue it, just as one thread issues a TMA load. And like TMA it reports to an mbarrier: `tcgen05.commit` makes one arrival when the products issued so far are finished. So the tensor core hands a slot back by itself, and `empty` has a count of 1.
 #
 # The ring is the one you know, with three jobs: one warp loads, one warp issues products, and at the end all warps fetch the result from tensor memory and store it. This kernel computes $AW^\top$, as a linear layer does. It is **compiled, not run**: the simulator does not model tensor memory, and we have not tried it on a B200.
 
@@ -1051,15 +1069,19 @@ for opcode, count in kernels[0].opcodes.items():
 #
 # ## 12. Where to go next
 #
-# **Grade the whole lab.** Save the notebook, then in a terminal at the top of the repository:
+# **Grade the whole lab.** Save the notebook, then in a terminal, in the folder that holds `labs/`:
 #
 # ```
-# python grader/check.py lab4
+# tirx-lab check lab4
 # ```
+#
+# In a clone of the repository, `python grader/check.py lab4` does the same without activating `.venv`.
 #
 # **Read the library.** `tirx_kernels/gemm/hopper.py` is your last kernel for any strides and sizes, with the consumers' loop in `hopper_loops.py` beside it. Find how it takes a transposed operand without copying it, and where the pieces of a split $K$ are put. Then read `tirx_kernels/tirx_lite/epilogue.py`: why does it wait with `T.tma_store_wait(1)`, where section 8 has 0?
 #
-# **Stretch.** While your consumers write a tile to shared memory, the tensor cores stand idle: that is the pause between tiles in the timeline. Give each of the two warpgroups a tile of its own, half as large, and let them take turns with the ring, so that one multiplies while the other stores. This is called *ping-pong*. Which steps does each warpgroup wait for, and what keeps it from being a whole lap early? Get it through the simulator, with several values of `sim.simulate(seed=...)`, before you let it near a GPU.
+# **Stretch.** While your consumers write a tile to shared memory, the tensor cores stand idle: that is the pause between tiles in the timeline. Give each of the two warpgroups a tile of its own, half as large, and let them take turns with the ring, so that one multiplies while the other stores. This is called *ping-pong*.
+#
+# Which steps does each warpgroup wait for, and what keeps it from being a whole lap early? Get it through the simulator, with several values of `sim.simulate(seed=...)`, before you let it near a GPU.
 #
 # **Further reading**
 #

@@ -281,15 +281,25 @@ print(f"largest error: {(acc / total[:, None] - exact).abs().max():.0e}")
 #
 # The exponential is one operation in 513, and takes half as long as all the others. Nothing can be done about that but to overlap it with the products, as section 9 will. What we can do is to count the ordinary instructions, since each one costs up to 6%.
 #
-# **Work in base 2.** The hardware has no $e^x$, only $2^x$. So `tl.exp(x)` is a multiplication by $\log_2 e$ and then `tl.exp2`. With the scale and the subtraction, that is three instructions before the exponential. Instead let $c = \log_2 e / \sqrt{D}$, and keep `peak` in the same units, as $c$ times the largest raw product $q \cdot k$. Then a weight is
+# ### Work in base 2
+#
+# The hardware has no $e^x$, only $2^x$. So `tl.exp(x)` is a multiplication by $\log_2 e$ and then `tl.exp2`. With the scale and the subtraction, that is three instructions before the exponential. Instead let $c = \log_2 e / \sqrt{D}$, and keep `peak` in the same units, as $c$ times the largest raw product $q \cdot k$. Then a weight is
 #
 # $$2^{\,c \, (q \cdot k) - \text{peak}}$$
 #
 # and the exponent is a single FMA. For that, take the maximum of the *raw* products and multiply it by $c$ afterwards, once for each row. As $c$ is positive, it is the same maximum.
 #
-# **Mask only the step that needs it.** When the keys do not fill the last step, a masked load gives zeros for the rest. In a GEMM that was enough. Here a key of zeros scores 0, and $e^0$ is a weight like any other. The score that has no weight is $-\infty$, so the *scores* must be masked too, with `tl.where(condition, s, -float("inf"))`. That is another instruction or two for each score, and only the last step has any use for them. So loop over the whole steps with no mask at all, and take the partial one after the loop.
+# ### Mask only the step that needs it
 #
-# **Weigh the tile's height.** Intensity is `BLOCK_M`, but a thread must hold its share of both the scores and `acc`. With 128 queries and 8 warps, each warp has 16 whole rows. Shared memory takes the queries, and a tile of $K$ and of $V$ for each stage. With $D = 128$, steps of 128 keys in three stages come to $32 + 3 \times 64 = 224$ KB. An H100 has that, and many cards have only 99, so ask: `launch.target(q).shared_bytes` is the limit of the card that `q` is on, or of the simulated one.
+# When the keys do not fill the last step, a masked load gives zeros for the rest. In a GEMM that was enough. Here a key of zeros scores 0, and $e^0$ is a weight like any other. The score that has no weight is $-\infty$, so the *scores* must be masked too, with `tl.where(condition, s, -float("inf"))`.
+#
+# That is another instruction or two for each score, and only the last step has any use for them. So loop over the whole steps with no mask at all, and take the partial one after the loop.
+#
+# ### Weigh the tile's height
+#
+# Intensity is `BLOCK_M`, but a thread must hold its share of both the scores and `acc`. With 128 queries and 8 warps, each warp has 16 whole rows. Shared memory takes the queries, and a tile of $K$ and of $V$ for each stage. With $D = 128$, steps of 128 keys in three stages come to $32 + 3 \times 64 = 224$ KB. An H100 has that, and many cards have only 99, so ask: `launch.target(q).shared_bytes` is the limit of the card that `q` is on, or of the simulated one.
+#
+# ### Two helpers
 #
 # A Triton kernel can call other `@triton.jit` functions, which are pasted in where they are called and may return several values. These two do the addressing for the rest of the lab. In $[B, L, H, D]$, one head's consecutive tokens lie $H \cdot D$ elements apart.
 
@@ -332,7 +342,11 @@ def tile_of(head_ptr, start, SIZE: tl.constexpr, H: tl.constexpr, D: tl.constexp
 #
 # <details><summary>Hint 3</summary>
 #
-# Loop up to `whole = Lk // BLOCK_N * BLOCK_N`, and put the last step under `if whole < Lk:`. For speed, 128 queries, 64 keys, 8 warps and 3 stages fit every card since the A100: that is 128 KB on an H100, and 96 KB on the small cards, where Triton keeps one buffer fewer than it has stages. With 227 KB, 128 keys gain a little, but take nearly all of a thread's 255 registers. Then try the opposite: 64 queries, 64 keys and 4 warps. Two such blocks fit on an H100's SM, and one can multiply while the other does its softmax. That is our solution's tiling.
+# Loop up to `whole = Lk // BLOCK_N * BLOCK_N`, and put the last step under `if whole < Lk:`.
+#
+# For speed, 128 queries, 64 keys, 8 warps and 3 stages fit every card since the A100: that is 128 KB on an H100, and 96 KB on the small cards, where Triton keeps one buffer fewer than it has stages. With 227 KB, 128 keys gain a little, but take nearly all of a thread's 255 registers.
+#
+# Then try the opposite: 64 queries, 64 keys and 4 warps. Two such blocks fit on an H100's SM, and one can multiply while the other does its softmax. That is our solution's tiling.
 #
 # </details>
 
@@ -660,7 +674,9 @@ check(padded_attention)
 #
 # A model answers in two phases. In *prefill* it reads the prompt, all tokens at once, with the kernel of exercise 5. In *decode* it writes one token at a time. The newest token is the only query, and it sees all the keys and values so far, which are kept in the *KV cache*.
 #
-# That cache is large. A model with 32 layers, 8 KV heads and $D = 128$ keeps $32 \times 2 \times 8 \times 128 \times 2$ bytes, or 128 KB, for each token: 1 GB for a conversation of 8192. All of it is read for every new token. A key and its value are $4D$ bytes, and serve $4D$ FLOPs for each of the $G$ query heads of their group. So the intensity is $G$, perhaps 4 or 8. **Decode is memory-bound, and its whole art is to read the cache once, at full bandwidth.** That takes three ideas.
+# That cache is large. A model with 32 layers, 8 KV heads and $D = 128$ keeps $32 \times 2 \times 8 \times 128 \times 2$ bytes, or 128 KB, for each token: 1 GB for a conversation of 8192. All of it is read for every new token.
+#
+# A key and its value are $4D$ bytes, and serve $4D$ FLOPs for each of the $G$ query heads of their group. So the intensity is $G$, perhaps 4 or 8. **Decode is memory-bound, and its whole art is to read the cache once, at full bandwidth.** That takes three ideas.
 #
 # **Pages.** Nobody knows how long an answer will be, and to reserve the greatest length for each would waste most of the memory. So the cache is one pool of *pages* of, say, 16 tokens, and a sequence is given another page when it has filled its last. A *page table* lists each sequence's pages in order. Key $j$ of sequence $b$ is row `j % page` of page `table[b, j // page]`.
 
@@ -956,7 +972,9 @@ def by_length(tokens=16384):
 
 
 times = measured("lab5.lengths", by_length, oldest_gpu=80)
-flights = {"full attention": {"three kernels": times["cuDNN full"] / times["three kernels"]}}
+flights = {
+    "full attention": {"three PyTorch kernels": times["cuDNN full"] / times["three kernels"]}
+}
 for mask, share, verdict in [("full", 1, flash_verdict), ("causal", 0.5, causal_verdict)]:
     rungs, name = flights.setdefault(f"{mask} attention", {}), verdict.exercise.name
     if "timing" in verdict.details:
@@ -977,9 +995,13 @@ viz.ladders(flights, "B = 4, L = 4096, H = 16, D = 128", peer="cuDNN")
 #
 # On an H100 the library runs `tirx_kernels/attention/hopper.py`. Its mathematics is your `softmax_step`. Everything else in it is lab 4, applied to one aim: that the tensor cores always have a product queued. Open it beside this section. `Block` has a method for each role: `produce`, `consume` and `deliver`.
 #
-# **Rings, filled by TMA.** A producer warp loads, and the consumers compute no addresses. $K$ and $V$ have a ring each, because they are finished with at different times: a slot of $K$ can be refilled as soon as the scores are there, while its $V$ has not even been used. TMA also fills in the zeros past the last key, which leaves only the mask on the scores.
+# ### Rings, filled by TMA
 #
-# **The softmax hides behind a product.** Within a step, each of the three parts needs the one before, so they must take turns. But the scores of step $j$ need nothing from step $j - 1$. So the loop is skewed. A consumer issues two products at once, this step's $QK^\top$ and *the last step's* $PV$. It waits only for the first, with `T.wait_wgmma(1)`, and does its softmax while the second runs.
+# A producer warp loads, and the consumers compute no addresses. $K$ and $V$ have a ring each, because they are finished with at different times: a slot of $K$ can be refilled as soon as the scores are there, while its $V$ has not even been used. TMA also fills in the zeros past the last key, which leaves only the mask on the scores.
+#
+# ### The softmax hides behind a product
+#
+# Within a step, each of the three parts needs the one before, so they must take turns. But the scores of step $j$ need nothing from step $j - 1$. So the loop is skewed. A consumer issues two products at once, this step's $QK^\top$ and *the last step's* $PV$. It waits only for the first, with `T.wait_wgmma(1)`, and does its softmax while the second runs.
 #
 # ```
 # in turn   tensor cores   [ Q K0 ]        [ P0 V0 ][ Q K1 ]        [ P1 V1 ][ Q K2 ]
@@ -991,9 +1013,17 @@ viz.ladders(flights, "B = 4, L = 4096, H = 16, D = 128", peer="cuDNN")
 #
 # The price is registers. The new scores, the old weights and `acc` are now all alive at once. For 128 keys and $D = 128$ that is $64 + 32 + 64 = 160$ registers a thread before anything else, which is why the producer gives its own away.
 #
-# **Two or three warpgroups.** Each takes 64 queries, and all read the same slots of $K$ and $V$. No barrier holds them in step, so when one is still busy with its softmax, the tensor cores run another's products. That matters most at $D = 64$, where the products are half as long and the exponentials are not. A third warpgroup gives more cover, and half as many FLOPs again for each byte loaded. But it leaves each thread some 160 registers in all, so it suits only small tiles. The file's `tiling_for` makes the choice.
+# ### Two or three warpgroups
 #
-# **Persistent blocks, with tiles in pairs.** As in lab 4, there is one block for each SM, and the producer loads the next tile's first keys while the consumers finish this one. But a persistent block gives up the hardware's dynamic schedule, and causal tiles are unequal. The library balances them with no counter at all. Of $n$ tiles, the longest and the shortest have $n + 1$ steps together, and so have the second longest and the second shortest. So it deals them in such *pairs*, the long one first. Here are both deals on paper.
+# Each takes 64 queries, and all read the same slots of $K$ and $V$. No barrier holds them in step, so when one is still busy with its softmax, the tensor cores run another's products. That matters most at $D = 64$, where the products are half as long and the exponentials are not.
+#
+# A third warpgroup gives more cover, and half as many FLOPs again for each byte loaded. But it leaves each thread some 160 registers in all, so it suits only small tiles. The file's `tiling_for` makes the choice.
+#
+# ### Persistent blocks, with tiles in pairs
+#
+# As in lab 4, there is one block for each SM, and the producer loads the next tile's first keys while the consumers finish this one. But a persistent block gives up the hardware's dynamic schedule, and causal tiles are unequal.
+#
+# The library balances them with no counter at all. Of $n$ tiles, the longest and the shortest have $n + 1$ steps together, and so have the second longest and the second shortest. So it deals them in such *pairs*, the long one first. Here are both deals on paper.
 
 # %%
 heads, tiles, sms = 16, 32, 132
@@ -1004,7 +1034,9 @@ for name, costs in {"one by one": singly, "in pairs": in_pairs}.items():
     print(f"{name:12}the busiest SM takes {busiest} steps, and the mean is {sum(costs) / sms:.0f}")
 
 # %% [markdown]
-# **An epilogue that does not wait.** A short tile is mostly beginning and end, so the end must be cheap. The consumers write $O$ into a buffer in shared memory, the `Outbox`, arrive on its barrier, and start the next tile. One more warp, the *courier*, waits on that barrier and has TMA store the buffer. It is a ring that runs the other way. Lab 4's `Epilogue` would make the warpgroups wait for each other, and so put them back in step.
+# ### An epilogue that does not wait
+#
+# A short tile is mostly beginning and end, so the end must be cheap. The consumers write $O$ into a buffer in shared memory, the `Outbox`, arrive on its barrier, and start the next tile. One more warp, the *courier*, waits on that barrier and has TMA store the buffer. It is a ring that runs the other way. Lab 4's `Epilogue` would make the warpgroups wait for each other, and so put them back in step.
 #
 # Here is the kernel in the simulator, for 512 causal tokens on a card of two SMs. The first block gets a pair of tiles, of four steps and of one. Each row's bars are numbered in order, so step 4 is the second tile's.
 
@@ -1034,11 +1066,13 @@ for length in (128, 1024, 4096, 16384):
 #
 # ## 11. Where to go next
 #
-# **Grade the whole lab.** Save the notebook, then in a terminal at the top of the repository:
+# **Grade the whole lab.** Save the notebook, then in a terminal, in the folder that holds `labs/`:
 #
 # ```
-# python grader/check.py lab5
+# tirx-lab check lab5
 # ```
+#
+# In a clone of the repository, `python grader/check.py lab5` does the same without activating `.venv`.
 #
 # **Read the library.** In `tirx_kernels/attention/`, `portable.py` is your `causal_attention` with windows, padding and any strides. Find how `online_softmax.py` avoids the NaN of exercise 6. `decode_kernel.py` is your `paged_decode`, and `decode_tilings.py` chooses its splits. `portable_bwd.py` has all three gradients.
 #

@@ -99,7 +99,9 @@ for name, time in first_times.items():
 # %% [markdown]
 # The loop gives back all that the idea had saved, and more. It has three faults.
 #
-# **The host waits.** A launch normally returns at once, and the host runs ahead, queueing work. But the *shape* of `tokens` depends on the values in `ids`. So `torch.where` must wait until the GPU has caught up and told it the count, and then the GPU waits while Python prepares the next launch. That is a *host synchronisation*, and here are 64 of them. It also rules out a *CUDA graph*, the recording of a sequence of launches that servers replay to save the host's time: a recording cannot stop to ask.
+# **The host waits.** A launch normally returns at once, and the host runs ahead, queueing work. But the *shape* of `tokens` depends on the values in `ids`. So `torch.where` must wait until the GPU has caught up and told it the count, and then the GPU waits while Python prepares the next launch. That is a *host synchronisation*, and here are 64 of them.
+#
+# It also rules out a *CUDA graph*, the recording of a sequence of launches that servers replay to save the host's time: a recording cannot stop to ask.
 #
 # **The products are small.** An expert gets $P/E = 512$ rows on average. In tiles of 128 × 256, its first product has 16 tiles, for 132 SMs.
 #
@@ -157,11 +159,9 @@ viz.expert_load(routings, block=128)
 # %% [markdown]
 # Read three things from the picture.
 #
-# *Padding is about half a tile for each expert,* whether the routing is even or not. Beside $P/E$ real rows that is $64/512$ here, an eighth more work. Even a fair router does not escape it: 513 rows take five tiles.
-#
-# *Imbalance must not reach the SMs.* If each expert had SMs of its own, all would wait for the busiest, which in the middle has several times the mean. If each had a buffer of its own, all would need room for the worst case, or else drop tokens, as early MoE models did. We will deal out *tiles* instead. Tiles are all alike, and a busy expert simply has more of them.
-#
-# *With few tokens, nearly everything is padding.* That looks worse than it is, as section 11 will show.
+# - **Padding is about half a tile for each expert,** whether the routing is even or not. Beside $P/E$ real rows that is $64/512$ here, an eighth more work. Even a fair router does not escape it: 513 rows take five tiles.
+# - **Imbalance must not reach the SMs.** If each expert had SMs of its own, all would wait for the busiest, which in the middle has several times the mean. If each had a buffer of its own, all would need room for the worst case, or else drop tokens, as early MoE models did. We will deal out *tiles* instead. Tiles are all alike, and a busy expert simply has more of them.
+# - **With few tokens, nearly everything is padding.** That looks worse than it is, as section 11 will show.
 #
 # One number does depend on the routing after all: how many tiles there are. The host needs it for the grid, and may not ask. So it launches enough programs for the *worst* routing, and those that turn out to be spare return at once. The example has 14 picks, which would fit in four tiles of 4. Its routing needs five, and the grid has seven.
 
@@ -948,7 +948,7 @@ def by_tokens():
 
 sweep = measured("lab6.tokens", by_tokens, oldest_gpu=80)
 times = sweep["4096"]
-rungs = {"a loop over the experts": times["sorted"] / first_times["loop"], "sorted PyTorch": 1.0}
+rungs = {"a loop in PyTorch": times["sorted"] / first_times["loop"], "sorted PyTorch": 1.0}
 if "timing" in layer_verdict.details:
     rungs["your moe_layer"] = layer_verdict.details["timing"]["ratio"]
 elif device == "cpu" and (ratio := target_for(CARD, "moe_layer")):
@@ -960,21 +960,42 @@ for name, speed in rungs.items():
 viz.ladder(rungs, "4096 tokens, 8 of 64 experts, H = 1024, F = 512", peer="sorted PyTorch")
 
 # %% [markdown]
-# How was your prediction? The great step is the first, from the loop to the sort, and it needs no kernel of your own: it ends the waiting and fills the card. Section 5's loop, which the host had no part in, shows that the larger loss was the host's: its waiting, and Python's time for each launch, which the waiting leaves in full view. Fusing is the second step, and it is the one that PyTorch's operators cannot take for you. These TFLOP/s count only real rows, and the time includes the routing, the sort and the sum.
+# How was your prediction?
+#
+# - The great step is the first, from the loop to the sort, and it needs no kernel of your own: it ends the waiting and fills the card. Section 5's loop, which the host had no part in, shows that the larger loss was the host's: its waiting, and Python's time for each launch, which the waiting leaves in full view.
+# - Fusing is the second step, and it is the one that PyTorch's operators cannot take for you.
+#
+# These TFLOP/s count only real rows, and the time includes the routing, the sort and the sum.
 #
 # ## 10. What the library adds
 #
 # Open `tirx_kernels/moe/layers.py`, and follow `moe` to `_run_fused` and `_both_products`. They have your five steps: `kernels/route.py` strikes out winners by index, and `kernels/experts.py` is your `gather_swiglu`. (There, $T$ and $F$ are `M` and `I`, and a pick is a *pair*.) These are the differences, and their reasons.
 #
-# **A sort without atomics.** In `kernels/plan.py`, each program stores a tally of its own chunk of the picks. A second kernel adds up the tallies of the chunks *before* its own, and so knows where its picks begin within each expert. That takes two launches where you have five, counting the fill and the copy. It is also *stable*: an expert's picks keep their order. The forward pass does not care, but the sum of exercise 6 runs over rows, so with a ticket machine the gradient's last bits would differ from run to run.
+# ### A sort without atomics
 #
-# **Padding in memory.** You pad only in registers. The library starts every expert on a whole tile, and leaves the rows between unused. Its buffers have `most_tiles` tiles of rows; find your formula in `permutation.py`. Then no tile can hang over another expert's rows. That matters because TMA moves whole boxes, and can clip them only at a tensor's edge.
+# In `kernels/plan.py`, each program stores a tally of its own chunk of the picks. A second kernel adds up the tallies of the chunks *before* its own, and so knows where its picks begin within each expert. That takes two launches where you have five, counting the fill and the copy.
 #
-# **Lab 4's GEMM for the second product.** Its rows are contiguous and aligned, so on Hopper, when the groups are tall enough for tiles of 128 rows, it has TMA, warp roles and persistent blocks, in `tirx_kernels/gemm/grouped/hopper.py`. One tile's stores then overlap the next one's loads, which counts when a tile has only $F/64 = 8$ steps. A persistent block needs no spare programs and no search, either. Its tiles only move forward, so it walks along the experts as it goes, in `walk.py`. The price is that TMA cannot scatter, so the results stay sorted, and the last kernel *gathers* each token's $k$ rows. The first product stays in Triton for the same reason: Hopper's TMA cannot gather.
+# It is also *stable*: an expert's picks keep their order. The forward pass does not care, but the sum of exercise 6 runs over rows, so with a ticket machine the gradient's last bits would differ from run to run.
 #
-# **Tiles as tall as the groups.** The host does not know the counts, but it knows their mean, $P/E$. From that, `tilings.py` chooses tiles of 16, 64 or 128 rows. And where an expert's last tile is nearly empty, the first product takes a branch with a lower tile, which wins back some of the padding.
+# ### Padding in memory
 #
-# **A backward pass.** Training needs the gate and up that fusing never stores. So when a gradient is wanted, `moe` takes the steps one by one.
+# You pad only in registers. The library starts every expert on a whole tile, and leaves the rows between unused. Its buffers have `most_tiles` tiles of rows; find your formula in `permutation.py`. Then no tile can hang over another expert's rows. That matters because TMA moves whole boxes, and can clip them only at a tensor's edge.
+#
+# ### Lab 4's GEMM for the second product
+#
+# That product's rows are contiguous and aligned, so on Hopper, when the groups are tall enough for tiles of 128 rows, it has TMA, warp roles and persistent blocks, in `tirx_kernels/gemm/grouped/hopper.py`.
+#
+# - One tile's stores then overlap the next one's loads, which counts when a tile has only $F/64 = 8$ steps.
+# - A persistent block needs no spare programs and no search, either. Its tiles only move forward, so it walks along the experts as it goes, in `walk.py`.
+# - The price is that TMA cannot scatter, so the results stay sorted, and the last kernel *gathers* each token's $k$ rows. The first product stays in Triton for the same reason: Hopper's TMA cannot gather.
+#
+# ### Tiles as tall as the groups
+#
+# The host does not know the counts, but it knows their mean, $P/E$. From that, `tilings.py` chooses tiles of 16, 64 or 128 rows. And where an expert's last tile is nearly empty, the first product takes a branch with a lower tile, which wins back some of the padding.
+#
+# ### A backward pass
+#
+# Training needs the gate and up that fusing never stores. So when a gradient is wanted, `moe` takes the steps one by one.
 #
 # ## 11. When it does not help
 #
@@ -992,7 +1013,9 @@ for T, times in sweep.items():
 # %% [markdown]
 # The promise was the knowledge of 64 experts for the time of 8. It is kept at the two ends, and broken in the middle. (A ratio under 1 is no miracle. The dense layer is plain PyTorch, whose gate and up go through memory.)
 #
-# One token reads the weights of 8 experts, as the dense layer does, and pays extra only for the bookkeeping. But a second token mostly picks *other* experts. A given expert is missed by $T$ tokens with the probability $(1 - k/E)^T$, which for 16 tokens is 12%, or somewhat more when the router has favourites. So a small batch already reads most of the 201 MB, up to eight times what the dense layer reads, and does very little with them. A weight is 2 bytes and does 2 FLOPs for each of its expert's rows, so
+# One token reads the weights of 8 experts, as the dense layer does, and pays extra only for the bookkeeping. But a second token mostly picks *other* experts. A given expert is missed by $T$ tokens with the probability $(1 - k/E)^T$, which for 16 tokens is 12%, or somewhat more when the router has favourites.
+#
+# So a small batch already reads most of the 201 MB, up to eight times what the dense layer reads, and does very little with them. A weight is 2 bytes and does 2 FLOPs for each of its expert's rows, so
 #
 # $$\text{intensity} = \text{rows for each expert} = \frac{Tk}{E} \text{ FLOPs a byte.}$$
 #
@@ -1002,15 +1025,19 @@ for T, times in sweep.items():
 #
 # ## 12. Where to go next
 #
-# **Grade the whole lab.** Save the notebook, then in a terminal at the top of the repository:
+# **Grade the whole lab.** Save the notebook, then in a terminal, in the folder that holds `labs/`:
 #
 # ```
-# python grader/check.py lab6
+# tirx-lab check lab6
 # ```
+#
+# In a clone of the repository, `python grader/check.py lab6` does the same without activating `.venv`.
 #
 # **Read the library.** Section 10 has the way through `tirx_kernels/moe/`. In `tirx_kernels/gemm/grouped/`, `portable.py` has your `matmul_grouped` and `expert_gradients` in one kernel. Find how it, and `hopper.py`, give an empty expert a gradient of zeros.
 #
-# **Stretch.** Give your layer a backward pass. The gradient of a gather is a sum over each token's picks, and that of the weighted sum is a gather, so you have most of the kernels already: which is which? The gradient of a product's rows is a grouped GEMM with $W$ in place of $W^\top$, and that of its weights is exercise 6. What does SwiGLU's gradient need that exercise 7 never stored, and would you store it or compute it again? Check the whole against autograd on `loop_layer`, with an idle expert.
+# **Stretch.** Give your layer a backward pass. The gradient of a gather is a sum over each token's picks, and that of the weighted sum is a gather, so you have most of the kernels already: which is which? The gradient of a product's rows is a grouped GEMM with $W$ in place of $W^\top$, and that of its weights is exercise 6.
+#
+# What does SwiGLU's gradient need that exercise 7 never stored, and would you store it or compute it again? Check the whole against autograd on `loop_layer`, with an idle expert.
 #
 # **Further reading**
 #

@@ -407,7 +407,9 @@ fp8_verdict = check(matmul_fp8)
 # | MXFP4 | e2m1 | 32 | ue8m0 | 4.25 |
 # | NVFP4 | e2m1 | 16 | e4m3, times one fp32 for the tensor | 4.5 |
 #
-# *MX* stands for microscaling, an open standard. Its scale, *ue8m0*, is an unsigned exponent with no fraction: the byte $E$ means $2^{E - 127}$. To apply it is merely to add to an exponent, and it reaches as far as fp32. But it moves the window only in whole binades, so a block's peak lands anywhere from 3 to 6, and up to a binade of a very short window goes unused. NVIDIA's *NVFP4* has a scale with a fraction, which puts the peak close to 6. That scale has a narrow window of its own, hence the second one for the whole tensor.
+# *MX* stands for microscaling, an open standard. Its scale, *ue8m0*, is an unsigned exponent with no fraction: the byte $E$ means $2^{E - 127}$. To apply it is merely to add to an exponent, and it reaches as far as fp32. But it moves the window only in whole binades, so a block's peak lands anywhere from 3 to 6, and up to a binade of a very short window goes unused.
+#
+# NVIDIA's *NVFP4* has a scale with a fraction, which puts the peak close to 6. That scale has a narrow window of its own, hence the second one for the whole tensor.
 #
 # Here is what each does to Gaussian weights, and to weights with *heavy tails*, among which large values are less rare.
 
@@ -627,7 +629,9 @@ output = network.output(network.start).requires_grad_()
 viz.gradient_range(output.grad, scale=2**16)
 
 # %% [markdown]
-# Nearly half are lost at once, and the rest have a bit or two left. As the network improves they shrink, until all are zero. Meanwhile most of the window stands empty. We know what to do about that, and here it takes just one multiplication. The backward pass is *linear* in the gradient that it starts from, so multiplying the loss by $S$ multiplies every gradient, in every layer, by $S$. This is *loss scaling*. Divide by $S$ again at the end, once the gradients are safely in fp32. With a power of two for $S$, neither step rounds.
+# Nearly half are lost at once, and the rest have a bit or two left. As the network improves they shrink, until all are zero. Meanwhile most of the window stands empty.
+#
+# We know what to do about that, and here it takes just one multiplication. The backward pass is *linear* in the gradient that it starts from, so multiplying the loss by $S$ multiplies every gradient, in every layer, by $S$. This is *loss scaling*. Divide by $S$ again at the end, once the gradients are safely in fp32. With a power of two for $S$, neither step rounds.
 #
 # A quantiser finds its scale by looking at the values. Here they do not exist until $S$ has been chosen, and they drift as training goes on. So find it by trial. An overflow in fp16 gives an infinity, and that spreads, as itself or as NaN, to the weights' gradients, where it is easily seen. *Dynamic* loss scaling backs off when it sees one, and otherwise creeps up, so that $S$ stays just under the most that fits.
 #
@@ -975,21 +979,44 @@ for verdict, (title, (before, rival, library)) in zip(verdicts, races.items(), s
 viz.ladders(flights, "Fewer bits, against the type that they replace")
 
 # %% [markdown]
-# On an H100, a plain Triton kernel gets less than the bits promise. Our `matmul_fp8` is about as fast as cuBLAS is in *bf16*. Its tile is small, and in every step it waits for its product and then scales it, and the tensor cores must find other work meanwhile. Our `gemv_mxfp4` reads 3.8 times fewer bytes and is about 1.5 times as fast, so memory is no longer its limit. Only `matmul_split` collects most of what is due, since six products share each wait: bf16 is 15 times as fast as fp32, so six products could gain 2.5, and it gains 1.8. With the tools of lab 4, the library comes close to cuBLAS in FP8, and to that 2.5. Four bits remain the hardest to collect: its GEMV, which takes the vector in MXFP4 too, gains about 2 of the 3.8.
+# On an H100, a plain Triton kernel gets less than the bits promise.
+#
+# - Our `matmul_fp8` is about as fast as cuBLAS is in *bf16*. Its tile is small, and in every step it waits for its product and then scales it, and the tensor cores must find other work meanwhile.
+# - Our `gemv_mxfp4` reads 3.8 times fewer bytes and is about 1.5 times as fast, so memory is no longer its limit.
+# - Only `matmul_split` collects most of what is due, since six products share each wait: bf16 is 15 times as fast as fp32, so six products could gain 2.5, and it gains 1.8.
+#
+# With the tools of lab 4, the library comes close to cuBLAS in FP8, and to that 2.5. Four bits remain the hardest to collect: its GEMV, which takes the vector in MXFP4 too, gains about 2 of the 3.8.
 #
 # ## 9. What the library adds
 #
-# **`quant`.** `tirx_kernels/quant/formats.py` has every format of this lab as small Triton functions, and `kernels/blocks.py` turns a tile of fp32 values into codes and scales. They stand apart from the quantiser's own kernel so that other kernels can end with them: a norm can hand FP8 to the next GEMM without ever storing bf16. Three details are worth finding.
+# ### `quant`
+#
+# `tirx_kernels/quant/formats.py` has every format of this lab as small Triton functions, and `kernels/blocks.py` turns a tile of fp32 values into codes and scales. They stand apart from the quantiser's own kernel so that other kernels can end with them: a norm can hand FP8 to the next GEMM without ever storing bf16. Three details are worth finding.
 #
 # - Your `/` may be two units off in the last place, which moves a code now and then. The library multiplies by the scale's reciprocal, which it takes from the exactly rounded `tl.div_rn`, and so matches its reference bit for bit. It takes the peak on the floats' bits, because a float maximum would skip a NaN and hide it.
 # - `encode_e2m1` needs none of exercise 4's seven comparisons. As a function of the value, the code is the least of three straight lines.
 # - Scales are stored as their reader wants them. Those of FP8 lie column by column, so that TMA can fetch a step's in one piece. Those of MX and NVFP4 can be written in the "128x4" order that Blackwell's tensor cores read.
 #
-# **`gemm_fp8`.** Its Hopper kernel, `gemm/grouped/hopper.py`, is lab 4's persistent GEMM, and your loop is `PromotingLoop` in `gemm/hopper_loops.py`. A warpgroup cannot scale a product until it has waited for it. But no barrier holds the two consumers in step, so while one scales, the other has the tensor cores. The scales come through the ring with the codes, so no consumer ever waits for global memory. And it keeps lab 4's tile of 128 × 256 in spite of the second accumulator: it takes the tile as two halves in turn, and one spare accumulator serves both. That is $64 + 64 + 64$ registers a thread, where the plain way needs 256.
+# ### `gemm_fp8`
 #
-# **`gemm_blockscaled`.** On Blackwell, `gemm/blockscaled/portable.py` hands codes and scales to `tl.dot_scaled`. Other cards decode to bf16, which holds a code times its scale exactly. `decode.py` beats your count of instructions by working on *pairs*, the two bf16 halves of a register. That leaves the elements in the order 0, 4, 1, 5, and so on, and nobody sorts them, since a dot product does not care so long as both operands agree. `skinny.py` is your GEMV for a few rows at once: it decodes straight into the fragments of an `mma`, so that the FMAs cost next to nothing either. For more rows, `hopper.py` has a warpgroup that does nothing but decode, from one ring into another. It decodes an element again for every tile that uses it, though. So from about 1500 rows in each operand, `widened.py` breaks exercise 5's rule on purpose: it decodes each once, into memory, and multiplies the bf16.
+# Its Hopper kernel, `gemm/grouped/hopper.py`, is lab 4's persistent GEMM, and your loop is `PromotingLoop` in `gemm/hopper_loops.py`.
 #
-# **`gemm_emulated`.** `gemm/emulated/split.py` pads the parts to whole tiles and lays both along $K$, so the product needs no masks, whatever the inputs' strides. `portable.py` is then your exercise 7, and `hopper.py` is the same on a ring. `methods.py` has two more ways to split. TF32 has 11 significant bits, so two parts and three products come close to fp32, but each at half of bf16's rate. And bf16x3 is for those to whom 16 bits are enough.
+# - A warpgroup cannot scale a product until it has waited for it. But no barrier holds the two consumers in step, so while one scales, the other has the tensor cores.
+# - The scales come through the ring with the codes, so no consumer ever waits for global memory.
+# - It keeps lab 4's tile of 128 × 256 in spite of the second accumulator: it takes the tile as two halves in turn, and one spare accumulator serves both. That is $64 + 64 + 64$ registers a thread, where the plain way needs 256.
+#
+# ### `gemm_blockscaled`
+#
+# On Blackwell, `gemm/blockscaled/portable.py` hands codes and scales to `tl.dot_scaled`. Other cards decode to bf16, which holds a code times its scale exactly.
+#
+# - `decode.py` beats your count of instructions by working on *pairs*, the two bf16 halves of a register. That leaves the elements in the order 0, 4, 1, 5, and so on, and nobody sorts them, since a dot product does not care so long as both operands agree.
+# - `skinny.py` is your GEMV for a few rows at once: it decodes straight into the fragments of an `mma`, so that the FMAs cost next to nothing either.
+# - For more rows, `hopper.py` has a warpgroup that does nothing but decode, from one ring into another.
+# - That decodes an element again for every tile that uses it. So from about 1500 rows in each operand, `widened.py` breaks exercise 5's rule on purpose: it decodes each once, into memory, and multiplies the bf16.
+#
+# ### `gemm_emulated`
+#
+# `gemm/emulated/split.py` pads the parts to whole tiles and lays both along $K$, so the product needs no masks, whatever the inputs' strides. `portable.py` is then your exercise 7, and `hopper.py` is the same on a ring. `methods.py` has two more ways to split. TF32 has 11 significant bits, so two parts and three products come close to fp32, but each at half of bf16's rate. And bf16x3 is for those to whom 16 bits are enough.
 #
 # ## 10. When it does not help
 #
@@ -1031,11 +1058,13 @@ for name, time in shapes.items():
 #
 # ## 11. Where to go next
 #
-# **Grade the whole lab.** Save the notebook, then in a terminal at the top of the repository:
+# **Grade the whole lab.** Save the notebook, then in a terminal, in the folder that holds `labs/`:
 #
 # ```
-# python grader/check.py lab7
+# tirx-lab check lab7
 # ```
+#
+# In a clone of the repository, `python grader/check.py lab7` does the same without activating `.venv`.
 #
 # **Read the library.** Begin with `tirx_kernels/quant/reference.py`, which defines each format in a few lines of PyTorch, and then follow section 9. In `formats.py`, find how `decode_e2m1` plays exercise 5's trick with fp16, and how e4m3 is encoded on a card that has no instruction for it.
 #
