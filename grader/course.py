@@ -54,6 +54,8 @@ def load(path: Path | None = None, look_here: bool = False) -> Course:
         raise UsageError(f"{path} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8, which TOML must be; save it as that") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply") from None
     except (UsageError, tomllib.TOMLDecodeError) as error:
         raise UsageError(f"{path}: {error}") from None
     return dataclasses.replace(course, path=path, ratios=ratios)

@@ -50,7 +50,10 @@ def init(folder: Path, course: Course, solutions: Path | None) -> Iterator[str]:
     if os.path.lexists(folder) and not folder.is_dir():
         raise UsageError(f"{folder} is a file; name a folder")
     notebooks = {lab.stem: handouts.for_course(lab, course, solutions) for lab in course.labs}
-    known = files.read_json(folder / RECORD).get("labs", {})
+    try:
+        known = files.read_json(folder / RECORD).get("labs", {})
+    except UsageError:  # without it, every notebook that differs counts as the student's work
+        known = {}
     for stem, cells in notebooks.items():
         text, path = handouts.notebook(cells), folder / "labs" / f"{stem}.ipynb"
         now = {"file": _digest(text.encode()), "sections": _sections(cells)}
