@@ -1,4 +1,4 @@
-"""With stand-ins for Slurm's commands, which run a job at once. TIRX_REAL_SLURM=1 uses real ones."""
+"""Stand-ins for Slurm's commands run a job at once. TIRX_REAL_SLURM=1 uses the real ones."""
 
 import json
 import os
