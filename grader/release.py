@@ -51,6 +51,7 @@ scripts = {{ tirx-lab = "grader.cli:main" }}
 [tool.hatch.build.targets.wheel]
 packages = ["tirx_kernels", "grader"]
 """
+CONTAINER = ".devcontainer/devcontainer.json"
 # Only these are copied, so that nothing stray in a checkout, such as a notebook, reaches a class.
 SHIPPED_SUFFIXES = (".py", ".json", ".html", ".css", ".typed")
 
@@ -74,6 +75,8 @@ def _fill(folder: Path, chosen: course.Course, solutions: Path | None) -> None:
             if path.suffix in SHIPPED_SUFFIXES and ".ipynb_checkpoints" not in path.parts:
                 (copy := folder / path.relative_to(package.parent)).parent.mkdir(0o777, True, True)
                 shutil.copyfile(path, copy)
+    if catalogue.CHECKOUT and (catalogue.CHECKOUT / CONTAINER).exists():
+        files.write(folder / CONTAINER, (catalogue.CHECKOUT / CONTAINER).read_bytes())
     rows = [
         f"| {lab.name} | `{e.name}` | " + " | ".join(f"{x:g}" for x in vars(e.points).values())
         for lab in chosen.labs
