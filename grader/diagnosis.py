@@ -20,12 +20,19 @@ def describe(
     at = tuple(
         int(i) for i in torch.unravel_index((distance * wrong).nan_to_num(0).argmax(), wrong.shape)
     )
+    got, due = _told_apart(float(result[at]), float(truth[at]))
     where = (
-        f"{int(wrong.sum()):,} of {wrong.numel():,} elements are wrong; {list(at)} is "
-        f"{float(result[at]):.5g}, and should be {float(truth[at]):.5g}."
+        f"{int(wrong.sum()):,} of {wrong.numel():,} elements are wrong; {list(at)} is {got}, "
+        f"and should be {due}."
     )
-    clues = (_edge(wrong), cause or _kind(result, expectation, comparison))
+    clues = [cause] if cause else [_edge(wrong), _kind(result, expectation, comparison)]
     return " ".join([where, *filter(None, clues)])
+
+
+def _told_apart(first: float, second: float) -> tuple[str, str]:
+    """To five digits, or as many as it takes."""
+    pairs = [(f"{first:.{digits}g}", f"{second:.{digits}g}") for digits in range(5, 18)]
+    return next((pair for pair in pairs if pair[0] != pair[1]), pairs[0])
 
 
 def _edge(wrong: Tensor) -> str | None:

@@ -7,6 +7,7 @@ import secrets
 import pytest
 import torch
 
+from grader import diagnosis
 from grader.declarations import Kernel, Points, Problem
 from grader.exercises.problems import MATMUL_BF16 as MATMUL
 
@@ -364,3 +365,8 @@ def test_minus_infinity_is_due_where_the_maths_gives_it(grade, filler, right):
     body = f"tl.store({at}, tl.where(values < 0, {filler}, values))"
     source = rowwise(body, "x.shape", "x.dtype")
     assert bool(grade(Kernel("answer", masking, points=Points(2)), source)) == right
+
+
+def test_a_wrong_value_is_shown_to_the_digit_that_differs():
+    assert diagnosis._told_apart(10.11501, 10.11504) == ("10.11501", "10.11504")
+    assert diagnosis._told_apart(1 / 3, 2) == ("0.33333", "2")

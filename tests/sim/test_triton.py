@@ -269,3 +269,15 @@ def test_a_stray_load_is_blamed_on_its_own_tensor_though_another_lies_nearer():
     memory = torch.zeros(600)
     with sim.simulate(), pytest.raises(sim.OutOfBounds, match=r"reaches x \+ 500"):
         far_beyond[(1,)](memory[:8], memory[512:])
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_maximum_of_nans_is_quiet():
+    @triton.jit
+    def largest(x, y):
+        tl.store(y, tl.max(tl.load(x + tl.arange(0, 4))))
+
+    y = torch.zeros(1)
+    with sim.simulate():
+        largest[(1,)](torch.full((4,), torch.nan), y)
+    assert y.isnan()

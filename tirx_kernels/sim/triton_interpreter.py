@@ -9,6 +9,7 @@ import inspect
 import itertools
 import operator
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -145,7 +146,10 @@ class Builder(Stock):
     def create_atomic_rmw(self, op: Any, pointers: Any, value: Any, mask: Any, *args: Any) -> Any:
         self._touch("atomic", pointers, mask.data)
         if value.dtype == tl.bfloat16:
-            raise Unsupported("the simulator does not know Triton's atomics on bf16")
+            raise Unsupported(
+                "the simulator does not know Triton's atomics on bf16, which round after every "
+                "term: add into an fp32 tensor, and convert that afterwards"
+            )
         return super().create_atomic_rmw(op, pointers, value, mask, *args)
 
     def create_atomic_cas(self, pointers: Any, *args: Any) -> Any:
@@ -258,6 +262,7 @@ def _interpreting(builder: Builder) -> Iterator[None]:
         for patched in (
             TRITON_LOCK,
             np.errstate(all="ignore"),
+            warnings.catch_warnings(action="ignore", category=RuntimeWarning),  # "All-NaN slice"
             patch.object(interpreter, "_get_np_dtype", _dtype),
             patch.object(interpreter, "interpreter_builder", builder),
             patch.object(interpreter.interpreter_semantic, "builder", builder),
