@@ -69,4 +69,6 @@ def show_total(console: Console, report: Report) -> None:
         Text(summary + (f", {unmeasured:g} not measured." if unmeasured else "."), "bold")
     )
     where = f"Run on {report.gpu}." if report.gpu else "No GPU: simulated and compiled, not timed."
-    console.print(Text(f"{where} To repeat these inputs: --seed {report.seed}", "dim"))
+    console.print(
+        Text(f"{where} To repeat these inputs: --seed {report.seed}", "dim"), soft_wrap=True
+    )

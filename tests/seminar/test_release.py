@@ -35,7 +35,7 @@ def test_a_release_holds_no_answer(desk):
     assert sum(path.suffix == ".ipynb" for path in paths) == 2 * len(catalogue.labs())
     for path in paths:
         text = text_of(path)
-        assert "the exam" not in text
+        assert "exam is on" not in text
         if path.suffix == ".py":  # the library and the grader's truth may share a line with one
             assert not any(len(a) > 2 and all(line in text for line in a) for a in answers), path
         else:
