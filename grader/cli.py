@@ -4,9 +4,11 @@ The commands import what they need, so that `--help` does not wait for PyTorch.
 """
 
 import contextlib
+import io
 import math
 import os
 import secrets
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -45,6 +47,8 @@ Sbatch = Annotated[
 @contextlib.contextmanager
 def _explaining(timeout: float = 1, solutions: Path | None = None) -> Iterator[None]:
     """Check the options that commands share, and turn what stops one into a line and exit 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a batch job's locale may lack ✓, or a name
     try:
         if not (math.isfinite(timeout) and timeout > 0):
             raise UsageError(f"--timeout must be a positive number of seconds, got {timeout}")

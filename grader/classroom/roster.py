@@ -31,7 +31,7 @@ def read(path: Path) -> list[Student]:
         raise UsageError(f"{path} is no CSV: {error}") from None
     if people is None:
         lines = [line.strip().strip('"') for line in text.split("\n")]
-        if wide := next((line for line in lines if re.search(r",.*,|[;\t]", line)), None):
+        if wide := next((line for line in lines if re.search(r",.*[,\d]|\d.*,|[;\t]", line)), None):
             raise UsageError(
                 f"{path} has columns, as in {wide[:60]!r}, but none is headed Name, Student, or "
                 "First name and Last name"
@@ -58,7 +58,8 @@ def _person(row: dict[str, str]) -> Student:
         return next((" ".join(row[h].split()) for h in headings if h in row), "")
 
     name = cell(NAMES) or f"{cell(FIRST)} {cell(LAST)}".strip()
-    return Student(unicodedata.normalize("NFC", name), cell(IDS).removeprefix("Participant "))
+    number = cell(IDS).removeprefix("Participant ").removesuffix(".0")
+    return Student(unicodedata.normalize("NFC", name), number)
 
 
 def _spellings(name: str) -> set[str]:

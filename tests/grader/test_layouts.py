@@ -134,7 +134,11 @@ def test_a_roster_finds_its_students_however_they_are_spelled(tmp_path, form, en
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [(b"PK\3\4\0", "save the roster as CSV"), (b"a;b\n1;2", "none is headed"), (b"", "no student")],
+    [
+        (b"PK\3\4\0", "save the roster as CSV"),
+        (b"ID,B\n1,2", "none is headed"),
+        (b"", "no student"),
+    ],
 )
 def test_a_wrong_roster_gets_its_cause(tmp_path, content, words):
     (path := tmp_path / "roster.csv").write_bytes(content)

@@ -37,6 +37,7 @@ def requests(desk):
 def test_a_check_brings_back_its_verdict(desk, requests):
     name = "it's $(touch run) `my` work.py"
     desk.write(name, desk.INTENSITY)
+    desk.environment["PYTHONIOENCODING"] = "ascii"
     options = "--course", "course.toml", "--json", "out.json", SBATCH_OPTIONS
     said = desk.run("check", "lab3", name, *options, code=1)
     assert "Score: 1 of 3" in said and name in said
