@@ -15,10 +15,11 @@ from pathlib import Path
 
 import psutil
 from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
+from playwright.sync_api import TimeoutError as BrowserTimeout
 
 from grader import catalogue
 
-PATIENCE = 150  # seconds for any one step; only a failing test waits that long
+PATIENCE = 300  # seconds for any one step; only a failing test waits that long
 WINDOW = (1366, 768)  # a small laptop's
 
 _SETTINGS = {
@@ -36,6 +37,7 @@ _OPTIONS = [
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     "--LabApp.extension_manager=readonly",  # the default one asks PyPI for a list
 ]
+_NUMBERED = re.compile(r"\[\d+\]")  # the prompt of a cell that has run
 _NEXT = "xpath=following-sibling::*[1]"
 _BLEMISHES = r"""() => {
     const found = [];
@@ -162,13 +164,24 @@ def output_below(cell: Locator) -> Locator:
     return cell.locator(_NEXT).locator(".jp-OutputArea")
 
 
+def _start_run_all(page: Page) -> None:
+    """A kernel that is only just up can miss the command, so repeat it until the kernel works."""
+    status = page.locator("#jp-main-statusbar")
+    first = page.locator(".jp-CodeCell .jp-InputPrompt").first.filter(has_text=_NUMBERED)
+    expect(status).to_contain_text("| Idle")
+    for _ in range(3):
+        page.get_by_role("menuitem", name="Run", exact=True).click()
+        page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
+        with suppress(BrowserTimeout):
+            return first.or_(status.filter(has_text="| Busy")).first.wait_for(timeout=20_000)
+    raise AssertionError(f"Run All did not start: {status.inner_text()}")
+
+
 def run_all(page: Page) -> None:
-    expect(page.locator(".jp-Notebook-ExecutionIndicator")).to_have_attribute("data-status", "idle")
-    page.get_by_role("menuitem", name="Run", exact=True).click()
-    page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
+    _start_run_all(page)
     prompts = page.locator(".jp-CodeCell .jp-InputPrompt")
     tracebacks = page.locator(".jp-OutputArea-output", has_text="Traceback (most recent call last)")
-    finished = prompts.last.filter(has_text=re.compile(r"\[\d+\]"))
+    finished = prompts.last.filter(has_text=_NUMBERED)
     expect(finished.or_(tracebacks).first).to_be_attached()
     assert tracebacks.all_inner_texts() == []
 
