@@ -344,7 +344,7 @@ if stages_verdict.status != "not_started":
 # 2. In the kernel, **one thread** issues **one instruction** that says "the tile at these coordinates, to this place in shared memory".
 # 3. The engine generates the addresses, fills in zeros past the edges, and swizzles as it writes.
 #
-# It can store tiles too. In return it demands that the matrix and each of its rows begin at a multiple of 16 bytes, which is why $N$ and $K$ are multiples of 8. Every later GPU has it, the RTX 5090 included.
+# TMA can store tiles too. In return it demands that the matrix and each of its rows begin at a multiple of 16 bytes, which is why $N$ and $K$ are multiples of 8. Every later GPU has it, the RTX 5090 included.
 #
 # But if one thread gave the order, how do the others learn that the tile has landed? They have no group to wait for.
 #

@@ -32,6 +32,7 @@ LOOKS: dict[str, dict[str, Any]] = {
     "stuck": {"fc": tint(RED, 0.25), "ec": RED, "lw": 2, "label": "wait that never ends"},
 }
 STUCK_SHARE = 0.45  # of the time before a hang: room to say what each role waits for
+END_SHARE = 0.02  # of a whole run: room after the last bar, which would otherwise look cut off
 CHARACTERS = 115  # of small print, across the picture
 
 
@@ -57,7 +58,7 @@ def timeline(events: Sequence[Event], title: str = "", cycles: float | None = No
             "asynchronous copies has any"
         )
     hung = any(math.isinf(event.end) for event in events)
-    width = cycles or max(1, _end(events)) * (1 + STUCK_SHARE * hung)
+    width = cycles or max(1, _end(events)) * (1 + (STUCK_SHARE if hung else END_SHARE))
     rows = _rows(events)
     picture, axes = canvas(10, 0.36 * len(rows) + 1.6)
     drawn = set()
