@@ -2,18 +2,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+SEMINAR := tests/seminar tests/test_browser.py
 PINS := torch==2.13.0 triton==3.7.1
 
-.PHONY: demo test lessons lab lint labs compile-all cutile clean
+.PHONY: demo test lessons seminar lab lint labs compile-all cutile clean
 
 demo: .venv/ready  ## grade lab 3's solution
 	$(BIN)/python grader/check.py lab3 --solution
 
 test: .venv/ready  ## run the tests; those that need a GPU skip without one
-	$(PYTEST) --ignore tests/test_lessons.py
+	$(PYTEST) --ignore tests/test_lessons.py $(addprefix --ignore ,$(SEMINAR))
 
 lessons: .venv/ready  ## run every notebook, solved and untouched
 	$(PYTEST) tests/test_lessons.py
+
+seminar: .venv/ready  ## hand out and grade a class, and work a lab in Chromium
+	$(PYTEST) $(SEMINAR)
 
 lab: .venv/ready  ## open the labs
 	$(BIN)/python -m jupyterlab labs
