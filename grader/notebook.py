@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import textwrap
 from pathlib import Path
 
 from IPython import get_ipython
@@ -18,6 +19,8 @@ from grader.verdicts import Verdict
 from tirx_kernels import sim, viz
 
 __all__ = ["check", "ladder", "measured", "profile", "setup"]
+
+COLUMNS = 100  # Jupyter would break a longer line in the middle of a word
 
 
 def setup(oldest_gpu: int = 80) -> str:
@@ -50,7 +53,9 @@ def check(function: object, *, seed: int | None = None, timeout: float = Limits.
     judge.show_given_bug(lab, verdict, submission, settings)
     if get_ipython():  # running a cell again is no second definition
         verdict.notices = [notice for notice in verdict.notices if " is defined " not in notice]
-    print(display.headline(verdict), *display.remarks(verdict), sep="\n")
+    print(display.headline(verdict))
+    for line in "\n".join(display.remarks(verdict)).splitlines():
+        print(textwrap.fill(line, COLUMNS, break_on_hyphens=False))
     if verdict.status == "failed":
         print(f"To repeat these inputs: check({exercise.name}, seed={seed})")
     if (found := verdict.error_map) and get_ipython():

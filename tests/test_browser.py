@@ -70,7 +70,7 @@ def test_a_student_runs_lab_3_reads_a_hint_passes_and_sees_a_mistake(executable,
         output = browser.run_with_next(answer)
         verdict = output.inner_text()
         assert "✗ matmul_triton  (correct: failed" in verdict
-        assert "The result equals the sum over the last" in verdict
+        assert "The result equals the sum over the last" in " ".join(verdict.split())
         error_map = output.locator("img")
         expect(error_map).to_be_visible()
         assert error_map.evaluate("image => image.decode().then(() => image.naturalWidth)") > 100

@@ -55,6 +55,7 @@ def test_check_grades_the_cells_as_last_run_and_survives_a_crash(tmp_path):
     ]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     printed, pictures = execute(notebook, tmp_path)
+    printed = " ".join(printed.split())
     assert "Segmentation fault" in printed and "They are all zero" in printed
     assert "defined 2 times" not in printed
     assert pictures == 1

@@ -133,7 +133,7 @@ def test_padding_spreads_a_column_over_the_banks(padding, wavefronts):
     store = access(record, "tile", "store")
     assert (store.space, store.transactions, store.ideal) == ("shared", wavefronts, 1)
     assert store.worst[:2] == (0, 4 * (32 + padding))
-    assert f"{wavefronts} wavefronts each" in sim.report(record)
+    assert f"{wavefronts} wavefront{'s' * (wavefronts > 1)} each" in sim.report(record)
     assert "tile[t, 0] = X[t]" in sim.report(record)
 
 

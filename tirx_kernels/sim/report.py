@@ -14,8 +14,8 @@ def report(record: Record) -> str:
         record.bytes_read + record.bytes_written,
     )
     rows = [
-        f"{record.name} (simulated): {record.blocks:,} blocks, {flops:,} FLOPs, "
-        f"{record.bytes_read:,} bytes read and {record.bytes_written:,} written"
+        f"{record.name} (simulated): {record.blocks:,} block{'s' * (record.blocks != 1)}, "
+        f"{flops:,} FLOPs, {record.bytes_read:,} bytes read and {record.bytes_written:,} written"
         + (f", {flops / moved:.3g} FLOPs per byte" if moved else "")
     ]
     divergent = {w: a for w, a in record.lines.items() if a.lanes < WARP * a.warps}
@@ -30,8 +30,9 @@ def report(record: Record) -> str:
 def _row(access: Access) -> str:
     what = f"{access.space} {access.direction} {access.buffer}"
     excess = access.transactions / access.ideal
+    unit = UNITS[access.space].removesuffix("s" * (access.per_request == 1))
     return (
         f"    {what:<22} {access.requests:>8,} requests of {access.width:>2} B a lane, "
-        f"{access.per_request:>5.4g} {UNITS[access.space]} each "
+        f"{access.per_request:>5.4g} {unit} each "
         + (f"({excess:.3g}× the ideal)" if excess > 1 else "(ideal)")
     )

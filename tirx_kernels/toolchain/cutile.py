@@ -28,7 +28,7 @@ def missing() -> str | None:
     """Why cuTile kernels cannot be compiled here, or None if they can."""
     installed = {dist.metadata["Name"].replace("_", "-") for dist in metadata.distributions()}
     if "cuda-tile" not in installed:
-        return "cuda-tile is not installed; `make cutile` adds it (550 MB)"
+        return "cuda-tile is not installed; in a clone, `make cutile` adds it (550 MB)"
     if "nvidia-cuda-tileiras" not in installed and not shutil.which(
         "tileiras", path=_search_path()
     ):
