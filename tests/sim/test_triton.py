@@ -281,3 +281,21 @@ def test_the_maximum_of_nans_is_quiet():
     with sim.simulate():
         largest[(1,)](torch.full((4,), torch.nan), y)
     assert y.isnan()
+
+
+THREE = tl.constexpr(3)
+
+
+@triton.jit
+def counter_and_constant(out):
+    for i in range(8):
+        bits = (i & THREE) + 10 * (i | THREE) + 100 * (i ^ THREE)
+        tl.store(out + i, bits + 1000 * (i % THREE) + 10000 * ((i << THREE) + (9 * i >> THREE)))
+
+
+def test_a_loops_counter_may_stand_left_of_a_constant():
+    out = torch.empty(8, dtype=torch.int32)
+    launch(counter_and_constant, out)
+    i = torch.arange(8)
+    bits = (i & 3) + 10 * (i | 3) + 100 * (i ^ 3)
+    assert out.tolist() == (bits + 1000 * (i % 3) + 10000 * (8 * i + 9 * i // 8)).tolist()

@@ -45,6 +45,7 @@ _OPERATORS = (
     *("__and__", "__or__", "__xor__", "__lshift__", "__rshift__"),
     *("__lt__", "__le__", "__gt__", "__ge__", "__eq__", "__ne__"),
 )
+_UNREFLECTED = "mod", "and", "or", "xor", "lshift", "rshift"
 
 
 def _dtype(triton_type: Any) -> np.dtype[Any]:
@@ -235,6 +236,11 @@ def _yielding_to_tensors(name: str) -> Callable[[Any, Any], Any]:
     return lambda a, b: plain(a.value, b) if isinstance(b, tl.tensor) else stock(a, b)
 
 
+def _reflected(name: str) -> Callable[[Any, Any], Any]:
+    """`step % CONSTANT`, where a loop's counter is a Python int. `tl.constexpr` lacks some."""
+    return lambda a, b: getattr(operator, f"__{name}__")(b, a.value)
+
+
 @contextmanager
 def _interpreting(builder: Builder) -> Iterator[None]:
     def call(helper: Any, *args: Any, **kwargs: Any) -> Any:
@@ -257,6 +263,7 @@ def _interpreting(builder: Builder) -> Iterator[None]:
         if isinstance(member, JITFunction)
     }
     operators: dict[str, Any] = {name: _yielding_to_tensors(name) for name in _OPERATORS}
+    operators |= {f"__r{name}__": _reflected(name) for name in _UNREFLECTED}
     stubs = {n: _refuse(f"libdevice.{n}") for n, _ in inspect.getmembers(libdevice, callable)}
     with ExitStack() as stack:
         for patched in (
@@ -270,7 +277,7 @@ def _interpreting(builder: Builder) -> Iterator[None]:
             patch.object(interpreter.ReduceOps, "sum", sum_in_fp32),
             patch.object(JITFunction, "__call__", call),
             patch.multiple(tl.tensor, **methods),
-            patch.multiple(tl.constexpr, **operators),
+            patch.multiple(tl.constexpr, create=True, **operators),
             patch.dict(vars(libdevice), stubs),
         ):
             stack.enter_context(patched)
