@@ -27,7 +27,7 @@ def _outer_strides(x: Tensor) -> list[int]:
     return [x.stride(axis) * x.itemsize for axis in range(3) if x.shape[axis] > 1]
 
 
-def _aligned(*operands: Tensor) -> bool:
+def aligned(*operands: Tensor) -> bool:
     """Whether every row is whole 16-byte vectors, as TMA and cp.async need."""
     return all(
         x.stride(3) == 1 and not any(n % 16 for n in (x.data_ptr(), *_outer_strides(x)))
@@ -40,7 +40,7 @@ def _suits_hopper(q: Tensor, k: Tensor, *others: Tensor, settings: Settings) -> 
         launch.target(q).capability == 90
         and q.shape[1] >= HOPPER_MIN_QUERIES
         and 0 < settings.scale <= HOPPER_MAX_SCALE
-        and _aligned(q, k, *others)
+        and aligned(q, k, *others)
         and all(0 not in _outer_strides(x) for x in (q, k, *others))
     )
 
@@ -67,7 +67,7 @@ def forward(
     if q_bounds is None and k_bounds is None and _suits_hopper(q, k, v, settings=settings):
         hopper = _kernels("hopper").prepare(q, k, v, o, lse, sinks, settings)
         return lambda *tensors: hopper(*tensors[:6])
-    tile = plan(q.shape[3], _aligned(q, k, v), arch).forward
+    tile = plan(q.shape[3], aligned(q, k, v), arch).forward
     portable: launch.Launcher = _kernels("portable").prepare(q, k, v, o, q_bounds, settings, tile)
     return portable
 
@@ -106,7 +106,7 @@ def backward(
         main = _kernels("hopper_bwd").prepare(do, q, k, v, *like, dk, dv, settings)
         write_dq = passes.prepare_dq(dq, padded, settings.scale)
     else:
-        tiles = plan(width, _aligned(do, q, k, v), arch)
+        tiles = plan(width, aligned(do, q, k, v), arch)
         main = _kernels("portable_bwd").prepare(
             do, q, k, v, dq, dk, q_bounds, k_bounds, padded, settings, tiles
         )

@@ -78,7 +78,7 @@ def _blocks(q: Tensor, k: Tensor, how: Options) -> Iterator[tuple[Any, Any, Tens
             yield queries, keys, scores, seen
 
 
-def _rounded(x: Tensor, operands: torch.dtype | None) -> Tensor:
+def rounded(x: Tensor, operands: torch.dtype | None) -> Tensor:
     return x if operands is None else x.to(operands).to(x.dtype)
 
 
@@ -95,7 +95,7 @@ def _forward(
         peak = scores.detach().amax(-1, keepdim=True).where(live, 0)
         weights = (scores - peak).exp()
         total = weights.sum(-1, keepdim=True).where(live, 1)
-        block, block_lse = _rounded(weights, operands) @ v[keys] / total, peak + total.log()
+        block, block_lse = rounded(weights, operands) @ v[keys] / total, peak + total.log()
         if sinks is not None:
             block = block * torch.sigmoid(block_lse - sinks.view(kv_heads, -1, 1, 1))
         o[queries], lse[queries] = block, block_lse.where(live, -math.inf)
@@ -142,7 +142,7 @@ def attention_bwd(
         _heads_first(x, kv_heads) for x in (do, q, k, v, o, lse.mT[..., None], *gradients)
     )
     for queries, keys, scores, seen in _blocks(q, k, how):
-        delta = (do[queries] * _rounded(o[queries], operands)).sum(-1, keepdim=True)
+        delta = (do[queries] * rounded(o[queries], operands)).sum(-1, keepdim=True)
         divisor = lse[queries]
         if sinks is not None and dsinks is not None:
             sink = sinks.view(kv_heads, -1, 1, 1)
@@ -155,7 +155,7 @@ def attention_bwd(
             ds += softmax * _heads_first(dlse.mT[..., None], kv_heads)[queries]
         if how.softcap:
             ds *= 1 - (scores / how.softcap).square()
-        p, ds = _rounded(p, operands), _rounded(ds, operands)
+        p, ds = rounded(p, operands), rounded(ds, operands)
         dq[queries] = how.scale_for(q) * (ds @ k[keys])
         dk[keys] += how.scale_for(q) * (ds.mT @ q[queries]).sum(1, keepdim=True)
         dv[keys] += (p.mT @ do[queries]).sum(1, keepdim=True)
