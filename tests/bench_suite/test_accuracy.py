@@ -86,3 +86,12 @@ def test_a_column_that_errs_more_than_its_neighbours_can_be_judged_by_itself():
     assert not by_rows.compare(right).passed
     assert by_both.compare(right).passed
     assert not by_both.compare(wrong).passed
+
+
+def test_long_tails_excuse_single_elements_but_no_larger_error_overall():
+    truth = torch.randn(256, 256).double()
+    slip, other = torch.randn(2, 256, 256).double() * torch.randn(2, 256, 256) / 1000
+    normal, long = (Expectation(truth, truth + slip, torch.float32, long_tails=t) for t in (0, 1))
+    assert not normal.compare((truth + other).float()).passed
+    assert long.compare((truth + other).float()).passed
+    assert not long.compare((truth + 3 * other).float()).passed

@@ -35,11 +35,13 @@ class Expectation:
     With `uneven_rows`, an element is judged by its row where that errs more than its tile. A row
     of attention that leans on few keys does, so far that the yardstick would fail its own test.
     `uneven_columns` does the same for columns, as in the gradient of an expert with few tokens.
+    With `long_tails`, errors are sums of a few products and not normal, so single elements may
+    stray as far as noise does. Tiles and the whole are held to the same bounds as ever.
     """
 
     def __init__(
         self, truth: Tensor, yardstick: Tensor, dtype: torch.dtype, noise: float | Tensor = 0,
-        uneven_rows: bool = False, uneven_columns: bool = False,
+        uneven_rows: bool = False, uneven_columns: bool = False, long_tails: bool = False,
     ):  # fmt: skip
         self.truth, self.dtype = truth, dtype
         self.yardstick = yardstick.to(dtype)
@@ -59,7 +61,8 @@ class Expectation:
         nearby = torch.maximum(self.tiles, typical(_row_rms)) if uneven_rows else self.tiles
         if uneven_columns:
             nearby = torch.maximum(nearby, typical(lambda x: _row_rms(x.mT).mT))
-        spread = (ELEMENT_FACTOR * nearby).clamp(min=NOISE_TAIL * noise)
+        factor = NOISE_TAIL if long_tails else ELEMENT_FACTOR
+        spread = (factor * nearby).clamp(min=NOISE_TAIL * noise)
         self.elements = 2 * rounding * exact.abs() + spread
 
     @classmethod

@@ -95,8 +95,8 @@ def expect(operator: Operator, case: Case, inputs: Inputs) -> Expected:
     dtypes = case.dtypes or [inputs[0].dtype] * len(truths)
     noise = case.bind(operator.noise)(*inputs) if operator.noise else 0.0
     parts = zip(truths, yardsticks, dtypes, strict=True)
-    uneven = operator.rounds_operands
-    return Expected([Expectation(*each, noise, uneven) for each in parts], canonical)
+    uneven = operator.rounds_operands, False, operator.long_tails
+    return Expected([Expectation(*each, noise, *uneven) for each in parts], canonical)
 
 
 def require_close(what: str, results: list[Tensor], expected: Expected) -> float:
@@ -185,7 +185,7 @@ def _check_gradients(operator: Operator, case: Case, inputs: Inputs, upstream: T
     for index, got, truth, yardstick in zip(case.gradients, ours, truths, yardsticks, strict=True):
         # A gradient sums over at most the longest axis of the result.
         noise = 2.0**-24 * max(upstream.shape) ** 0.5 * float(truth.square().mean().sqrt())
-        uneven = operator.rounds_operands, operator.uneven_columns
+        uneven = operator.rounds_operands, operator.uneven_columns, operator.long_tails
         expectation = Expectation(truth, yardstick, inputs[index].dtype, noise, *uneven)
         what = f"the gradient of input {index}"
         excess = max(excess, require_close(what, [got], Expected([expectation])))

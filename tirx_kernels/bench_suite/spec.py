@@ -85,6 +85,7 @@ class Operator:
     # The reference takes `operands=dtype`, and then rounds to it what tensor cores must be fed.
     rounds_operands: bool = False
     uneven_columns: bool = False  # of its gradients; see `Expectation`
+    long_tails: bool = False  # see `Expectation`
     repeatable: bool = True  # the same inputs give the same bits
     # (results, *inputs, **options): a list of results that is the same for all right answers, such
     # as one with ties put in order, or with zeros where the operator may leave anything.

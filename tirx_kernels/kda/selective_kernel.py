@@ -1,0 +1,88 @@
+"""A few tokens of Mamba's recurrence, s ← s e^(δA) + δ x B and y = Σ s C + D x, on a pool.
+
+As in decode_kernel.py, one warp keeps a few rows of a state in registers through all the tokens.
+Mamba-2's A is the same along a row, which its stride of 0 shows: a row then needs one exponential.
+"""
+
+from typing import no_type_check
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tirx_kernels import launch
+from tirx_kernels.kda import maps
+from tirx_kernels.kda.chunks import address, fetch, put, strides
+
+TILE = 2048  # elements: 64 registers of state in a thread
+MAX_ROWS = 32
+
+
+@triton.jit
+@no_type_check
+def _parameter(x, strides, head, rows, cols, wanted):
+    return fetch(x, strides, 0, head, rows, cols, wanted)
+
+
+@triton.jit(do_not_specialize=["slots", "pool_size", "pad_slot", "length", "heads", "group"])
+@no_type_check
+def selective_step(
+    pool, x, dt, A, B, C, D, z, dt_bias, slots, y,
+    pool_strides, x_strides, dt_strides, A_strides, B_strides, C_strides, D_strides, z_strides,
+    bias_strides, pool_size, pad_slot, length, heads, group,
+    SOFTPLUS: tl.constexpr, TIED: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    PARTS: tl.constexpr = (P + ROWS - 1) // ROWS
+    program = tl.program_id(0)
+    batch, head = (program // PARTS // heads).to(tl.int64), program // PARTS % heads
+    rows, cols = program % PARTS * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    real, inside = rows < P, (rows < P) & (cols < N)
+    slot, live = batch, True
+    if slots is not None:
+        slot = tl.load(slots + batch)
+        live = (slot != pad_slot) & (slot >= 0) & (slot < pool_size)
+    state = fetch(pool, pool_strides, slot, head, rows, cols, inside & live)
+
+    if TIED:
+        rate = _parameter(A, A_strides, head, rows, 0, real)
+    else:
+        rate = _parameter(A, A_strides, head, rows, cols, inside)
+    for t in range(length):
+        value = fetch(x, x_strides, batch, t, head, rows, real)
+        step = fetch(dt, dt_strides, batch, t, head, rows, real)
+        into = fetch(B, B_strides, batch, t, head // group, cols, cols < N)
+        out_of = fetch(C, C_strides, batch, t, head // group, cols, cols < N)
+        if dt_bias is not None:
+            step += _parameter(dt_bias, bias_strides, head, rows, 0, real)
+        if SOFTPLUS:
+            step = maps.softplus(step)
+        state = state * tl.exp(step * rate) + (step * value) * into
+        out = tl.sum(state * out_of, 1, keep_dims=True)
+        if D is not None:
+            out += _parameter(D, D_strides, head, rows, 0, real) * value
+        if z is not None:
+            gate = fetch(z, z_strides, batch, t, head, rows, real)
+            out *= gate * tl.sigmoid(gate)
+        put(y + ((batch * length + t) * heads + head) * P + rows, out, real)
+    put(address(pool, pool_strides, slot, head, rows, cols), state, inside & live)
+
+
+def prepare(
+    pool: Tensor, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor,
+    D: Tensor | None, z: Tensor | None, dt_bias: Tensor | None, softplus: bool, pad_slot: int,
+) -> launch.Launcher:  # fmt: skip
+    """The launcher takes the kernel's tensors, from `pool` to `y`."""
+    (pool_size, heads, height, size), batch = pool.shape, len(x)
+    if x.dim() == 3:
+        x, dt, B, C = (each[:, None] for each in (x, dt, B, C))
+        z = z if z is None else z[:, None]
+    D, dt_bias = (each if each is None else each[None] for each in (D, dt_bias))
+    width = triton.next_power_of_2(size)
+    rows = min(TILE // width, MAX_ROWS, triton.next_power_of_2(height))
+    return launch.triton_launcher(
+        selective_step, (batch * heads * launch.ceil_div(height, rows),),
+        *map(strides, (pool, x, dt, A[None], B, C, D, z, dt_bias)),
+        pool_size, pad_slot, x.shape[1], heads, heads // B.shape[2],
+        softplus, A.stride(2) == 0, height, size, rows, width, num_warps=1,
+    )  # fmt: skip

@@ -1,0 +1,132 @@
+"""All that a chunk of the delta rule can work out without knowing its state.
+
+With D(j, i) the decay after token j through token i, and S the state at the chunk's start,
+
+    u_i = w_i v_i − Sᵀ erasers_i − Σ_{j<i} overlaps_ij u_j      overlaps_ij = Σ b_i k_i D(j, i) k_j
+    o_i = Sᵀ queries_i + Σ_{j≤i} scores_ij u_j                  scores_ij = Σ q_i D(j, i) k_j
+
+`queries` and `erasers` are q and b k decayed from the start, and `keys` is k decayed to the end.
+The first line is a triangular system in U. Its inverse is found here, for all chunks at once, which
+leaves only matrix products to the scan.
+"""
+
+from typing import no_type_check
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tirx_kernels import launch
+from tirx_kernels.kda import chunks as layout
+from tirx_kernels.kda import decays, maps
+from tirx_kernels.kda.chunks import C, fetch, find_chunk, put, tile
+from tirx_kernels.kda.settings import Inputs, Settings
+from tirx_kernels.kda.tilings import Tiling
+
+
+@triton.jit
+@no_type_check
+def invert(lower):
+    """(I + lower)⁻¹ for a strictly lower triangle, doubling the inverted diagonal blocks.
+
+    The inverse of [[X, 0], [L, Y]] has −Y⁻¹ L X⁻¹ in its corner. Entries are about 1 at most, so
+    fp16 serves, with three more bits than bf16.
+    """
+    i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
+    inverse = tl.where(i == j, 1.0, tl.where(decays.meet(i, j, 0), -lower, 0.0))
+    for level in tl.static_range(1, decays.LEVELS):
+        corners = tl.where(decays.meet(i, j, level), -lower, 0.0).to(tl.float16)
+        blocks = inverse.to(tl.float16)
+        inverse = tl.dot(tl.dot(blocks, corners).to(tl.float16), blocks, inverse)
+    return inverse
+
+
+@triton.jit(do_not_specialize=layout.DYNAMIC)
+@no_type_check
+def delta_solve(
+    q, k, g, beta, A_log, dt_bias, bounds, decayed, pairs, factors,
+    q_strides, k_strides, g_strides, beta_strides, sequences, chunks, length, heads, group,
+    scale, lower_bound, NORMALIZE: tl.constexpr, LOGITS: tl.constexpr,
+    WIDE_G: tl.constexpr, WIDE_BETA: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """An entry of `factors` holds the whole chunk's decay [K], and then β [C]."""
+    chunk, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    batch, first, stop = find_chunk(chunk, bounds, sequences, chunks, length)
+    if first >= stop:
+        return
+    dtype: tl.constexpr = q.dtype.element_ty
+    i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
+    rows, real, source = first + i, first + i < stop, head // group
+    entry = head.to(tl.int64) * chunks + chunk
+    factors += entry * (K + C)
+
+    q_scale, k_scale = scale, 1.0
+    if NORMALIZE:
+        whole = tl.arange(0, K)[None, :]
+        q_scale *= maps.inverse_norm(fetch(q, q_strides, batch, rows, source, whole, real))
+        k_scale *= maps.inverse_norm(fetch(k, k_strides, batch, rows, source, whole, real))
+    if not WIDE_BETA:
+        b = maps.strength(fetch(beta, beta_strides, batch, rows, head, 0, real), LOGITS)
+        tl.store(factors + K + i, b)
+    if not WIDE_G:
+        raw = fetch(g, g_strides, batch, rows, head, 0, real)
+        logs = decays.exponents(maps.log_decay(raw, A_log, dt_bias, head, head, lower_bound), real)
+        since, until = decays.to_edges(logs)
+        tl.store(factors + tl.arange(0, K), tl.exp(tl.sum(logs)))
+
+    scores, overlaps = tl.zeros((C, C), tl.float32), tl.zeros((C, C), tl.float32)
+    for col in range(0, K, BLOCK):
+        cols = col + tl.arange(0, BLOCK)[None, :]
+        q_tile = fetch(q, q_strides, batch, rows, source, cols, real) * q_scale
+        k_tile = fetch(k, k_strides, batch, rows, source, cols, real) * k_scale
+        if WIDE_BETA:
+            b = maps.strength(fetch(beta, beta_strides, batch, rows, head, cols, real), LOGITS)
+        if WIDE_G:
+            raw = fetch(g, g_strides, batch, rows, head, cols, real)
+            logs = maps.log_decay(raw, A_log, dt_bias, source, source * K + cols, lower_bound)
+            logs = decays.exponents(logs, real)
+            since, until = decays.to_edges(logs)
+            tl.store(factors + cols, tl.exp(tl.sum(logs, 0, keep_dims=True)))
+        put(tile(decayed, 3 * entry + layout.QUERIES, i, cols, K), q_tile * since)
+        put(tile(decayed, 3 * entry + layout.ERASERS, i, cols, K), k_tile * since * b)
+        put(tile(decayed, 3 * entry + layout.KEYS, i, cols, K), k_tile * until)
+
+        erasing = k_tile * b if WIDE_BETA else k_tile  # one β to a row can wait for the end
+        if WIDE_G:
+            scores += tl.where(i == j, tl.sum(q_tile * k_tile, 1, keep_dims=True), 0.0)
+            for level in range(decays.LEVELS):
+                factor = decays.over(decays.to_middle(i, j, level), logs)
+                earlier, met = (k_tile * factor).to(dtype).T, decays.meet(i, j, level)
+                scores += tl.where(met, tl.dot((q_tile * factor).to(dtype), earlier), 0.0)
+                overlaps += tl.where(met, tl.dot((erasing * factor).to(dtype), earlier), 0.0)
+        else:
+            scores = tl.dot(q_tile.to(dtype), k_tile.to(dtype).T, scores)
+            overlaps = tl.dot(erasing.to(dtype), k_tile.to(dtype).T, overlaps)
+
+    if not WIDE_BETA:  # loaded again, since Triton 3.6 fails to compile a use of the loop's b here
+        overlaps *= maps.strength(fetch(beta, beta_strides, batch, rows, head, 0, real), LOGITS)
+    if not WIDE_G:
+        decay = decays.between(logs)
+        scores, overlaps = scores * decay, overlaps * decay
+    overlaps = tl.where(j < i, overlaps, 0.0)
+    put(tile(pairs, 3 * entry + layout.SCORES, i, j, C), tl.where(j <= i, scores, 0.0))
+    put(tile(pairs, 3 * entry + layout.INVERSE, i, j, C), invert(overlaps))
+    if not WIDE_G:  # for the gradient of g
+        put(tile(pairs, 3 * entry + layout.OVERLAPS, i, j, C), overlaps)
+
+
+def problem(x: Inputs, bounds: Tensor | None) -> tuple[int, ...]:
+    """The arguments from `sequences` to `heads`, which every chunked kernel takes."""
+    return *layout.count_chunks(x.q, bounds), *x.v.shape[1:3]
+
+
+def prepare(
+    x: Inputs, bounds: Tensor | None, settings: Settings, tiling: Tiling
+) -> launch.Launcher:
+    """The launcher takes (q, k, g, beta, A_log, dt_bias, bounds, decayed, pairs, factors)."""
+    _, chunks, _, heads = sizes = problem(x, bounds)
+    return launch.triton_launcher(
+        delta_solve, (chunks * heads,), *map(layout.strides, (x.q, x.k, x.g, x.beta)),
+        *sizes, heads // x.q.shape[2], *settings, x.g.dim() == 4, x.w is not None,
+        x.q.shape[3], tiling.block, num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
