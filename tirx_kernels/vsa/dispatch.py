@@ -1,0 +1,89 @@
+"""From the tensors of a block-sparse call to its launches.
+
+Operands are [1, L, H, D] here, and all other tensors are contiguous.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tirx_kernels import launch
+from tirx_kernels.attention.dispatch import STATS_ROWS, aligned
+from tirx_kernels.launch import ceil_div
+from tirx_kernels.vsa.tilings import plan
+
+NAME = "block_sparse_attention"
+
+
+def _new_lists(indices: Tensor) -> tuple[Tensor, Tensor]:
+    return indices.new_empty(indices.shape), indices.new_empty((*indices.shape[:2], 2))
+
+
+@launch.prepared
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, indices: Tensor, counts: Tensor | None,
+    block_lens: Tensor | None, o: Tensor, lse: Tensor, *, block: int, scale: float,
+) -> launch.Launcher:  # fmt: skip
+    from tirx_kernels.vsa import forward, lists
+
+    tiles = plan(block, aligned(q, k, v), launch.supported_target(NAME, "q", q))
+    if not (indices.numel() and k.numel()):
+
+        def no_keys(*tensors: Tensor) -> None:
+            tensors[-2].zero_()
+            tensors[-1].fill_(-math.inf)
+
+        return no_keys
+    tidy = lists.prepare(indices, k.shape[1], block)
+    attend = forward.prepare(q, k, v, o, indices.shape[2], block, scale, tiles.forward)
+
+    def run(
+        q: Tensor, k: Tensor, v: Tensor, indices: Tensor, counts: Tensor | None,
+        block_lens: Tensor | None, o: Tensor, lse: Tensor,
+    ) -> None:  # fmt: skip
+        tidied = _new_lists(indices)
+        tidy(indices, counts, block_lens, *tidied)
+        attend(q, k, v, *tidied, block_lens, o, lse)
+
+    return run
+
+
+@launch.prepared
+def backward(
+    do: Tensor, q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor, dlse: Tensor | None,
+    indices: Tensor, counts: Tensor | None, block_lens: Tensor | None,
+    dq: Tensor, dk: Tensor, dv: Tensor, *, block: int, scale: float,
+) -> launch.Launcher:  # fmt: skip
+    from tirx_kernels.attention import inversion, row_passes
+    from tirx_kernels.vsa import backward, lists
+
+    tiles = plan(block, aligned(do, q, k, v), launch.supported_target(NAME, "q", q))
+    if not (indices.numel() and k.numel()):
+
+        def no_keys(*tensors: Tensor) -> None:
+            for gradient in tensors[-3:]:
+                gradient.zero_()
+
+        return no_keys
+    (heads, q_blocks, topk), k_blocks = indices.shape, ceil_div(k.shape[1], block)
+    padded = ceil_div(q.shape[1], STATS_ROWS) * STATS_ROWS
+    write_stats, _ = row_passes.prepare_stats(do, o, padded)
+    tidy = lists.prepare(indices, k.shape[1], block)
+    invert = inversion.prepare(heads, q_blocks, topk, k_blocks)
+    write_dq, write_dkv = backward.prepare(do, q, k, v, dq, dk, padded, topk, block, scale, tiles)
+
+    def run(
+        do: Tensor, q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor, dlse: Tensor | None,
+        indices: Tensor, counts: Tensor | None, block_lens: Tensor | None,
+        dq: Tensor, dk: Tensor, dv: Tensor,
+    ) -> None:  # fmt: skip
+        stats, (chosen, ends) = lse.new_empty((heads, 2, padded)), _new_lists(indices)
+        starts, readers = indices.new_empty((heads, k_blocks + 1)), torch.empty_like(chosen)
+        write_stats(do, o, lse, dlse, None, stats, None, None)
+        tidy(indices, counts, block_lens, chosen, ends)
+        invert(chosen, torch.arange(q_blocks, dtype=torch.int32, device=q.device), starts, readers)
+        write_dkv(do, q, k, v, stats, starts, readers, block_lens, dk, dv)
+        write_dq(do, q, k, v, stats, chosen, ends, block_lens, dq)
+
+    return run
