@@ -184,3 +184,48 @@ def test_what_is_missing_or_wrong_is_named():
         with pytest.raises((TypeError, ValueError), match=message):
             call()
     assert d.isnan().all()
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def indexer(tokens, keys, fp4):
+    """q [tokens, 4 heads] and kv as DeepGEMM's pairs, the weights, and every logit."""
+    form = {"block": (1, 32), "fp4": True, "packed": True} if fp4 else {}
+    (q, q_scales), q_values = operand(tokens, 4, 128, **form)
+    (k, k_scales), k_values = operand(keys, 128, **form)
+    weights = torch.randint(-2, 3, (tokens, 4), device=DEVICE).float()
+    products = ((q_values if fp4 else q.float()).double() @ k_values.double().T).relu()
+    logits = (weights[..., None] * products).sum(1).float()
+    return (q, q_scales[..., 0] if fp4 else None), (k, k_scales[:, 0]), weights, logits
+
+
+def test_fp8_logits_start_at_column_0_with_max_seqlen_k():
+    (q, _), kv, weights, logits = indexer(2, 9, fp4=False)
+    out = deepgemm.fp8_mqa_logits(q, kv, weights, ints([2, 5]), ints([6, 9]), False, 4)
+    assert torch.equal(out, torch.stack([logits[0, 2:6], logits[1, 5:9]]))
+
+
+def test_fp4_logits_take_packed_scales():
+    q, kv, weights, logits = indexer(2, 9, fp4=True)
+    out = deepgemm.fp8_fp4_mqa_logits(
+        q, kv, weights, ints([0, 3]), ints([9, 9]), logits_dtype=torch.bfloat16
+    )
+    logits[1, :3] = -torch.inf
+    assert torch.equal(out, logits.bfloat16())
+
+
+@pytest.mark.parametrize("fp4", [False, True])
+def test_paged_logits_take_a_length_for_each_token_or_for_each_sequence(fp4):
+    (q, q_scales), kv, weights, logits = indexer(2, 8, fp4)
+    pages = torch.cat([x.contiguous().view(torch.uint8).view(2, -1) for x in kv], 1)
+    lens = ints([[6, 7]] if fp4 else [7])
+    plan = deepgemm.get_paged_mqa_logits_metadata(lens, 4, 132)
+    rest = pages.flip(0).view(2, 4, 1, -1), weights, lens, ints([[1, 0]]), plan, 8, True
+    if fp4:
+        out = deepgemm.fp8_fp4_paged_mqa_logits((q[None], q_scales[None]), *rest)
+    else:
+        out = deepgemm.fp8_paged_mqa_logits(q[None], *rest)
+    logits[0, 6:] = logits[1, 7:] = -torch.inf
+    assert torch.equal(out, logits)

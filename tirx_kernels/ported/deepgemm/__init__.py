@@ -1,4 +1,4 @@
-"""DeepGEMM's matrix products. Each writes into `d` and returns nothing."""
+"""DeepGEMM's matrix products, which write into `d` and return nothing, and its indexer."""
 
 from tirx_kernels.ported.deepgemm.bf16 import (
     bf16_gemm_nn,
@@ -25,6 +25,13 @@ from tirx_kernels.ported.deepgemm.grouped import (
     m_grouped_fp8_fp4_gemm_nt_masked,
 )
 from tirx_kernels.ported.deepgemm.layouts import get_mk_alignment_for_contiguous_layout
+from tirx_kernels.ported.deepgemm.logits import (
+    fp8_fp4_mqa_logits,
+    fp8_fp4_paged_mqa_logits,
+    fp8_mqa_logits,
+    fp8_paged_mqa_logits,
+    get_paged_mqa_logits_metadata,
+)
 
 # As in DeepGEMM, these are other names for the same calls: the codes' type tells FP8 from FP4.
 fp8_gemm_nt = fp4_gemm_nt = fp8_fp4_gemm_nt
@@ -46,11 +53,16 @@ __all__ = [
     "fp8_fp4_gemm_nt",
     "fp8_fp4_gemm_tn",
     "fp8_fp4_gemm_tt",
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
     "fp8_gemm_nn",
     "fp8_gemm_nt",
     "fp8_gemm_tn",
     "fp8_gemm_tt",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
     "get_mk_alignment_for_contiguous_layout",
+    "get_paged_mqa_logits_metadata",
     "k_grouped_bf16_gemm_tn_contiguous",
     "k_grouped_fp8_gemm_nt_contiguous",
     "k_grouped_fp8_gemm_tn_contiguous",
