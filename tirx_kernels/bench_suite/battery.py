@@ -63,7 +63,15 @@ def call_on_copies(function: Callable[..., Result], case: Case, inputs: Inputs) 
 
 
 def _copy(x: Tensor) -> Tensor:
-    return x.new_empty_strided(x.shape, x.stride()).copy_(x)
+    copy = x.new_empty_strided(x.shape, x.stride())
+    overwrite(copy, x)
+    return copy
+
+
+def overwrite(x: Tensor, new: Tensor) -> None:
+    """`x.copy_(new)`, where both may be expanded along the same axes."""
+    once = tuple(slice(None if stride else 1) for stride in x.stride())
+    x[once].copy_(new[once])
 
 
 def _references(
@@ -238,6 +246,6 @@ def _check_graph(operator: Operator, case: Case, inputs: Inputs, fresh: Inputs) 
     with torch.cuda.graph(graph):
         results = tensors_of(case.bind(operator.function)(*inputs))
     for static, new in zip(inputs, fresh, strict=True):
-        static.copy_(new)
+        overwrite(static, new)
     graph.replay()
     require_close("a replayed graph's result", results, expect(operator, case, fresh))
