@@ -143,3 +143,9 @@ def test_a_bad_argument_is_named(change, error, words):
     q, v = zeros(2, 4, 2, 32), zeros(2, 4, 4, 32)
     with pytest.raises(error, match=words):
         kda(**{"q": q, "k": q, "v": v, "g": v, "beta": zeros(2, 4, 4)} | change)
+
+
+def test_the_reference_keeps_the_slope_of_a_saturated_gate():
+    raw = torch.full((1, 1, 1, 1), 30.0, requires_grad=True)
+    reference.log_decay(raw, A_log=torch.zeros(1), lower_bound=-5.0).sum().backward()
+    assert float(raw.grad) == pytest.approx(-5 * math.exp(-30), rel=1e-4, abs=0)

@@ -26,7 +26,12 @@ def log_decay(
     rate = A_log.exp().repeat_interleave(repeats)[:, None]
     if dt_bias is not None:
         g = g + dt_bias.view(len(A_log), -1).repeat_interleave(repeats, 0)
-    return -rate * _softplus(g) if lower_bound is None else lower_bound * (rate * g).sigmoid()
+    return -rate * _softplus(g) if lower_bound is None else lower_bound * _sigmoid(rate * g)
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    """The slope of `x.sigmoid()` is y (1 − y), which loses all its digits as y nears 1."""
+    return functional.logsigmoid(x).exp()
 
 
 def _softplus(x: Tensor) -> Tensor:
