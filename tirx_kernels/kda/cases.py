@@ -93,7 +93,7 @@ def forward(function: Callable[..., Result], problems: Sequence[Problem]) -> Ope
         canonical=as_operands,
         peers=peers.FORWARD,
         tests=[case for case in FORWARD_TESTS if case.name.split()[0] == name],
-        benchmarks=[timed(f"{name} forward", [problem.forward() for problem in problems], 1.2)],
+        benchmarks=[timed("forward", [problem.forward() for problem in problems], 1.2)],
     )
 
 

@@ -14,7 +14,7 @@ from tirx_kernels import launch
 from tirx_kernels.kda import maps
 from tirx_kernels.kda.chunks import address, fetch, put, strides
 
-TILE = 2048  # elements: 64 registers of state in a thread
+TILE = 1024  # elements: 32 registers of state in a thread
 MAX_ROWS = 32
 
 

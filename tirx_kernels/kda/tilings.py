@@ -25,8 +25,8 @@ class Plan:
 def plan(states: int, key_width: int, value_width: int, arch: Architecture) -> Plan:
     """`states` is the number of sequences times that of value heads."""
     roomy = arch.shared_bytes >= ROOMY
-    # A scan's time is that of its longest sequence, so halve the states while SMs would stand idle.
-    rows = min(value_width, 128 if roomy and 2 * states > arch.sms else 64)
+    # A scan's time is that of its longest sequence, so slice states thinly if SMs would stand idle.
+    rows = min(value_width, (128 if 2 * states > arch.sms else 16) if roomy else 64)
     return Plan(
         solve=Tiling(32, 1, 1),  # a lone warp passes results on to the next product in registers
         scan=Tiling(rows, rows // 16, 3 if roomy else 2),  # a warp holds 16 rows of the state

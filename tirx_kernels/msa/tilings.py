@@ -27,10 +27,10 @@ def decodes(tokens: int, sequences: int) -> bool:
 
 
 def prefill_tiling(aligned: bool, arch: Architecture) -> Tiling:
-    """On Hopper two programs share a multiprocessor: one multiplies while the other stores."""
+    """On Hopper, programs share a multiprocessor and hide each other's loads and stores."""
     if not aligned:
         return Tiling(16, 8, 1)
-    return Tiling(64, 4, 3) if arch.capability == 90 else Tiling(32, 8, 3)
+    return Tiling(64, 4, 1) if arch.capability == 90 else Tiling(32, 8, 3)
 
 
 def decode_tiling(aligned: bool, paged: bool) -> Tiling:

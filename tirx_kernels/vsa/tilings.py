@@ -8,7 +8,7 @@ CUBE = SIDE**3
 
 # A tile never spans two blocks.
 HOPPER = {  # with blocks of 64, two programs share a multiprocessor
-    64: Plan(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    64: Plan(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(32, 64, 4, 5)),
     128: Plan(Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 5), Tiling(64, 128, 8, 5)),
 }
 COMPACT = {  # within the 99 KB of the consumer cards
