@@ -18,7 +18,7 @@ EXP_RANGE = 80  # fp32 holds exp(88)
 Guesses = Iterator[tuple[str, Tensor]]
 
 
-def _closest(result: Tensor, truth: Tensor, guesses: Iterable[tuple[str, Tensor]]) -> str | None:
+def closest(result: Tensor, truth: Tensor, guesses: Iterable[tuple[str, Tensor]]) -> str | None:
     def miss(guess: Tensor) -> float:
         return float(((result - guess).norm() / guess.norm()).nan_to_num(math.inf))
 
@@ -124,7 +124,7 @@ def attention(result: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool = Fa
         _softmax_slips(masked, values),
         _head_slips(q, k, v, visible),
     )
-    return _closest(result, maths.weights(masked) @ values, guesses)
+    return closest(result, maths.weights(masked) @ values, guesses)
 
 
 def merge(result: Tensor, o: Tensor, lse: Tensor) -> str | None:
@@ -143,7 +143,7 @@ def merge(result: Tensor, o: Tensor, lse: Tensor) -> str | None:
             maths.merge(pad(o, (0, 0, 0, 0, 0, extra)), pad(lse, (0, 0, 0, extra)))
         ),
     }
-    return _closest(result, maths.merge(o, lse), guesses.items())
+    return closest(result, maths.merge(o, lse), guesses.items())
 
 
 def padded(result: Tensor, q: Tensor, k: Tensor, v: Tensor, starts: Tensor) -> str | None:
@@ -213,4 +213,4 @@ def dq(result: Tensor, *inputs: Tensor) -> str | None:
         ),
     }
     products = ((text, guess @ keys) for text, guess in guesses.items())
-    return _closest(result.transpose(1, 2), ds @ keys, products)
+    return closest(result.transpose(1, 2), ds @ keys, products)

@@ -18,7 +18,7 @@ TIMED = {"B": 4, "Lq": 4096, "Lk": 4096, "H": 16, "D": 128}
 PADDED_WIDTH = 64
 
 
-def _sizes(names: str, *rows: tuple[int, ...]) -> list[Size]:
+def sizes(names: str, *rows: tuple[int, ...]) -> list[Size]:
     return [dict(zip(names.split(), row, strict=False)) for row in rows]
 
 
@@ -82,7 +82,7 @@ MERGE = Problem(
     inputs=_parts,
     reference=maths.merge,
     dtype=BF16,
-    sizes=_sizes(
+    sizes=sizes(
         "S T D lse", (2, 16, 128), (5, 13, 64), (1, 1, 64), (64, 3, 128), (3, 4, 64, 900),
         (3, 4, 64, -900),
     ),
@@ -95,7 +95,7 @@ FORWARD = Problem(
     reference=maths.attention,
     dtype=BF16,
     sizes=[
-        *_sizes(
+        *sizes(
             "B Lq Lk H D", (1, 256, 512, 2, 128), (2, 131, 257, 3, 64), (1, 1, 1, 1, 128),
             (1, 40, 7, 1, 64), (1, 17, 4099, 1, 64),
         ),
@@ -112,7 +112,7 @@ FORWARD = Problem(
 CAUSAL = dataclasses.replace(
     FORWARD,
     reference=maths.causal,
-    sizes=_sizes(
+    sizes=sizes(
         "B Lq Lk H Hkv D score", (1, 512, 512, 4, 2, 128), (2, 131, 300, 6, 2, 64),
         (1, 1, 1, 1, 1, 128), (1, 1, 257, 2, 1, 64), (1, 129, 255, 2, 2, 64),
         (1, 130, 131, 1, 1, 64), (1, 33, 150, 1, 1, 64, -200),
@@ -128,7 +128,7 @@ PADDED = Problem(
     inputs=_padded,
     reference=maths.padded,
     dtype=BF16,
-    sizes=_sizes("L score", (128,), (203,), (1,), (105, 200), (105, -200)),
+    sizes=sizes("L score", (128,), (203,), (1,), (105, 200), (105, -200)),
     flops=lambda L, **_: sum(2 * (L - n) * (L - n + 1) * PADDED_WIDTH for n in _starts(L)),
     operands=MATMUL_BF16.operands,
     explain=mistakes.padded,
@@ -139,7 +139,7 @@ DECODE = Problem(
     inputs=_paged,
     reference=maths.decode,
     dtype=BF16,
-    sizes=_sizes(
+    sizes=sizes(
         "B L H Hkv D page", (1, 2048, 8, 2, 128, 16), (3, 531, 6, 2, 64, 16), (1, 1, 1, 1, 64, 16),
         (2, 300, 16, 1, 128, 256),
     ),
@@ -154,7 +154,7 @@ DQ = Problem(
     reference=maths.dq,
     dtype=BF16,
     sizes=[
-        *_sizes("B Lq Lk H D", (1, 128, 512, 2, 128), (2, 67, 131, 3, 64), (1, 1, 1, 1, 64)),
+        *sizes("B Lq Lk H D", (1, 128, 512, 2, 128), (2, 67, 131, 3, 64), (1, 1, 1, 1, 64)),
         {"B": 1, "Lq": 33, "Lk": 150, "H": 1, "D": 64, "score": -200},
     ],
     flops=lambda B, Lq, Lk, H, D, **_: 6 * B * H * Lq * Lk * D,

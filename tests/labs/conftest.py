@@ -1,5 +1,7 @@
 """Grade a lesson's own answers, edited into the mistakes that students make."""
 
+import dataclasses
+
 import pytest
 
 from grader import catalogue, handouts, judge, reading
@@ -26,5 +28,19 @@ def grade_lesson():
         (verdict,) = judge.grade(lab, [exercise], submission, settings)
         verdict.text = "\n".join(verdict.messages)
         return verdict
+
+    return run
+
+
+@pytest.fixture
+def grade_at(grade_lesson, monkeypatch):
+    """Grade an edited solution on one of its exercise's sizes, since all of them take seconds."""
+
+    def run(name, index, *edits, **options):
+        lab, kernel = catalogue.find_exercise(name)
+        problem = dataclasses.replace(kernel.problem, sizes=[kernel.problem.sizes[index]])
+        found = lab, dataclasses.replace(kernel, problem=problem)
+        monkeypatch.setattr(catalogue, "find_exercise", lambda _: found)
+        return grade_lesson(name, *edits, **options)
 
     return run

@@ -1,12 +1,10 @@
 """Lab 5's exercises against the mistakes that students make, and its pictures."""
 
-import dataclasses
-
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from grader import catalogue, correctness
+from grader import correctness
 from grader.exercises import lab5, lab5_maths
 from grader.exercises.lab5_problems import CAUSAL, DECODE, DQ, FORWARD, MERGE
 from grader.technique import Evidence, Launched
@@ -14,20 +12,6 @@ from tirx_kernels import sim, viz
 
 SMALL = {"B": 1, "Lq": 40, "Lk": 100, "H": 4, "D": 64}
 LOAD_V = "v_ptr + offsets, mask=real[:, None], other=0.0"
-
-
-@pytest.fixture
-def grade_at(grade_lesson, monkeypatch):
-    """Grade an edited solution on one of its exercise's sizes, since all of them take seconds."""
-
-    def run(name, index, *edits, **options):
-        lab, kernel = catalogue.find_exercise(name)
-        problem = dataclasses.replace(kernel.problem, sizes=[kernel.problem.sizes[index]])
-        found = lab, dataclasses.replace(kernel, problem=problem)
-        monkeypatch.setattr(catalogue, "find_exercise", lambda _: found)
-        return grade_lesson(name, *edits, **options)
-
-    return run
 
 
 @pytest.mark.parametrize(

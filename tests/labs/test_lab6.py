@@ -1,12 +1,11 @@
 """Lab 6's exercises against the mistakes that students make, and its pictures."""
 
-import dataclasses
 import itertools
 
 import pytest
 import torch
 
-from grader import catalogue, correctness
+from grader import correctness
 from grader.exercises import lab6, lab6_maths, lab6_mistakes, lab6_routing
 from grader.exercises.lab6_problems import GROUPED, HIDDEN, LAYER, ORDER, ROUTE
 from grader.technique import Evidence, Launched
@@ -17,20 +16,6 @@ PLAIN_ROWS = (
     "rows = tl.load(cursors_ptr + ids, real)\n    tl.store(cursors_ptr + ids, rows + 1, real)"
 )
 SCAN = "offsets = ids.new_empty(E + 1)"
-
-
-@pytest.fixture
-def grade_at(grade_lesson, monkeypatch):
-    """Grade an edited solution on one of its exercise's sizes, since all of them take seconds."""
-
-    def run(name, index, *edits, **options):
-        lab, kernel = catalogue.find_exercise(name)
-        problem = dataclasses.replace(kernel.problem, sizes=[kernel.problem.sizes[index]])
-        found = lab, dataclasses.replace(kernel, problem=problem)
-        monkeypatch.setattr(catalogue, "find_exercise", lambda _: found)
-        return grade_lesson(name, *edits, **options)
-
-    return run
 
 
 @pytest.mark.parametrize(

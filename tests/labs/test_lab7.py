@@ -1,6 +1,5 @@
 """Lab 7's exercises against the mistakes that students make, and its pictures."""
 
-import dataclasses
 from random import Random
 
 import ml_dtypes
@@ -13,20 +12,6 @@ from grader.exercises import lab7, lab7_maths, lab7_training
 from grader.submission import Submission
 from grader.technique import Evidence, Launched
 from tirx_kernels import viz
-
-
-@pytest.fixture
-def grade_at(grade_lesson, monkeypatch):
-    """Grade an edited solution on one of its exercise's sizes, since all of them take seconds."""
-
-    def run(name, index, *edits, **options):
-        lab, kernel = catalogue.find_exercise(name)
-        problem = dataclasses.replace(kernel.problem, sizes=[kernel.problem.sizes[index]])
-        found = lab, dataclasses.replace(kernel, problem=problem)
-        monkeypatch.setattr(catalogue, "find_exercise", lambda _: found)
-        return grade_lesson(name, *edits, **options)
-
-    return run
 
 
 @pytest.mark.parametrize(

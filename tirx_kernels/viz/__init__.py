@@ -9,6 +9,7 @@ from tirx_kernels.viz.attention import (
     score_tiles,
 )
 from tirx_kernels.viz.banks import bank_map, bank_request, swizzle_map
+from tirx_kernels.viz.context import curves, token_pairs
 from tirx_kernels.viz.experts import expert_load, expert_tiles, sorted_picks
 from tirx_kernels.viz.formats import (
     format_values,
@@ -43,6 +44,7 @@ __all__ = [
     "bank_request",
     "benchmark",
     "blocks_on_sms",
+    "curves",
     "error_growth",
     "error_map",
     "expert_load",
@@ -75,5 +77,6 @@ __all__ = [
     "tile_waves",
     "tiling",
     "timeline",
+    "token_pairs",
     "training_run",
 ]
