@@ -3,7 +3,7 @@
 import pytest
 
 from tirx_kernels.bench_suite import battery
-from tirx_kernels.bench_suite.jobs import operators
+from tirx_kernels.bench_suite.jobs import inspect, operators
 from tirx_kernels.toolchain import architecture
 
 CASES = [
@@ -18,3 +18,15 @@ CASES = [
 @pytest.mark.parametrize(("operator", "case"), CASES)
 def test_operator_keeps_its_contract(operator, case, arch):
     assert battery.check(operator, case, architecture(arch), "cpu") <= 1
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        ("block_sparse_attention_bwd", "S26624 H12 D128 b64 top84 bwd"),
+        ("msa_attention", "decode, paged"),
+        ("sparse_mla_decode", "sparse decode V4, two caches"),
+    ],
+)
+def test_the_hungriest_kernels_fit_a_consumer_card(name, case):
+    assert {row["status"] for row in inspect(name, case, architecture("sm_86"))} == {"passed"}

@@ -19,7 +19,9 @@ class Tiling:
 # O's 64 x 512 sums are half of an SM's registers, and Q with two steps of keys all its shared
 # memory. Triton halves the depth of a pipeline whose addresses are loaded, so two steps take three.
 HOPPER = Tiling(64, 64, 8, 3)
-SMALL = Tiling(16, 32, 4, 3)  # fits 99 KB
+LARGE = Tiling(16, 32, 4, 3)
+SMALL = Tiling(16, 16, 4, 3)  # fits 99 KB, even while it decodes V4's rows
+ROOMY = 160 * 1024  # bytes of shared memory, for the large tilings
 
 # Every tile of heads adds to dKV on its own, and those atomics are what the backward waits for.
 BACKWARD_LARGE = Tiling(32, 32, 8, 1)
@@ -27,11 +29,13 @@ BACKWARD_SMALL = Tiling(16, 16, 8, 1)
 
 
 def forward(arch: Architecture) -> Tiling:
-    return HOPPER if arch.capability == 90 else SMALL
+    if arch.capability == 90:
+        return HOPPER
+    return LARGE if arch.shared_bytes >= ROOMY else SMALL
 
 
 def backward(arch: Architecture) -> Tiling:
-    return BACKWARD_LARGE if arch.shared_bytes >= 160 * 1024 else BACKWARD_SMALL
+    return BACKWARD_LARGE if arch.shared_bytes >= ROOMY else BACKWARD_SMALL
 
 
 def splits(tokens: int, heads: int, slots: int, arch: Architecture) -> int:

@@ -58,7 +58,7 @@ def attend(
 
     if tilings.decodes(tokens, sequences):
         parts, dtype = tilings.decode_splits(kv_heads * tokens, topk, arch), torch.float32
-        tile = tilings.decode_tiling(aligned(q, k, v), paged)
+        tile = tilings.decode_tiling(aligned(q, k, v), paged, arch)
         write_parts = decode.prepare(q2k, problem, group, parts, tile)
     else:
         parts, dtype = topk, o.dtype  # in fp32, the slots would take longer than the products

@@ -33,9 +33,12 @@ def prefill_tiling(aligned: bool, arch: Architecture) -> Tiling:
     return Tiling(64, 4, 1) if arch.capability == 90 else Tiling(32, 8, 3)
 
 
-def decode_tiling(aligned: bool, paged: bool) -> Tiling:
+def decode_tiling(aligned: bool, paged: bool, arch: Architecture) -> Tiling:
     """Two stages for each load that the next one waits for: block id, page number, keys."""
-    return Tiling(64, 4, 7 if paged else 5) if aligned else Tiling(32, 8, 1)
+    if not aligned:
+        return Tiling(32, 8, 1)
+    roomy = arch.shared_bytes >= 128 * 1024  # for three steps of 64 keys
+    return Tiling(64 if roomy else 32, 4, 7 if paged else 5)
 
 
 def decode_splits(lists: int, topk: int, arch: Architecture) -> int:

@@ -12,8 +12,8 @@ HOPPER = {  # with blocks of 64, two programs share a multiprocessor
     128: Plan(Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 5), Tiling(64, 128, 8, 5)),
 }
 COMPACT = {  # within the 99 KB of the consumer cards
-    64: Plan(Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 5), Tiling(32, 64, 4, 3)),
-    128: Plan(Tiling(128, 64, 8, 3), Tiling(64, 32, 4, 5), Tiling(32, 64, 4, 3)),
+    64: Plan(Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 4), Tiling(32, 64, 4, 3)),
+    128: Plan(Tiling(128, 64, 8, 3), Tiling(64, 32, 4, 4), Tiling(32, 64, 4, 3)),
 }
 UNALIGNED = Plan(Tiling(32, 32, 8, 1), Tiling(32, 32, 8, 1), Tiling(32, 32, 8, 1))
 
