@@ -89,7 +89,6 @@ def forward(function: Callable[..., Result], problems: Sequence[Problem]) -> Ope
         function=function,
         reference=reference.delta_rule,
         rounds_operands=True,
-        long_tails=True,
         canonical=as_operands,
         peers=peers.FORWARD,
         tests=[case for case in FORWARD_TESTS if case.name.split()[0] == name],
