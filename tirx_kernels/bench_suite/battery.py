@@ -232,8 +232,13 @@ def _check_compiled(
     tolerance = {} if fp8 else OPCHECK_TOLERANCE  # PyTorch compares FP8 exactly or not at all
     if not own.calls:
         raise Failure("no registered operator was called")
+    close = functools.partial(torch.testing.assert_close, equal_nan=True)  # padding may hold NaN
     for registered, arguments in own.calls:
-        with blank(), patch("torch.allclose", _allclose):
+        with (
+            blank(),
+            patch("torch.allclose", _allclose),
+            patch("torch.testing.assert_close", close),
+        ):
             torch.library.opcheck(registered, arguments, **tolerance)
     torch.compiler.reset()
     backend = "inductor" if inputs[0].is_cuda else "aot_eager"  # spares a CPU the C++ compiler

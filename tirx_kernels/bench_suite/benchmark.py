@@ -15,8 +15,15 @@ HOST_BATCH_MICROSECONDS = 10_000  # of device time that one batch of host-timed 
 COPY_BYTES = 1 << 30  # read and written together
 
 
+def stage_peers(
+    operator: Operator, case: Case, inputs: tuple[Tensor, ...]
+) -> dict[str, tuple[stopwatch.Work, float]]:
+    """For each peer: what to time, and what to multiply that time by."""
+    torch.compiler.reset()  # past eight cases, a compiled peer would fail or quietly run eagerly
+    return {name: _stage(x, case, inputs) for name, x in (case.peers or operator.peers).items()}
+
+
 def _stage(peer: Any, case: Case, inputs: tuple[Tensor, ...]) -> tuple[stopwatch.Work, float]:
-    """What to time, and what to multiply that time by."""
     if isinstance(peer, Copy):
         source, target = torch.randn(2, COPY_BYTES // 8, device="cuda")
         return functools.partial(target.copy_, source), case.bytes / COPY_BYTES
@@ -33,7 +40,7 @@ def measure(operator: Operator, case: Case) -> dict[str, Any]:
     def ours() -> None:
         timed[:] = [function(*inputs)]
 
-    staged = {name: _stage(x, case, inputs) for name, x in (case.peers or operator.peers).items()}
+    staged = stage_peers(operator, case, inputs)
     peers = {name: work for name, (work, _) in staged.items()}
 
     def scaled(times: dict[str, stopwatch.Timing]) -> dict[str, float]:

@@ -12,8 +12,8 @@ import torch
 
 import tirx_kernels
 from tirx_kernels import sim, toolchain
-from tirx_kernels.bench_suite import battery, own, stress
-from tirx_kernels.bench_suite.spec import Case, Operator, Staged, empty_draw, random_draw
+from tirx_kernels.bench_suite import battery, benchmark, own, stress
+from tirx_kernels.bench_suite.spec import Case, Operator, empty_draw, random_draw
 from tirx_kernels.bench_suite.workers import Rows
 from tirx_kernels.toolchain import Architecture, Compiled, descriptors
 
@@ -88,9 +88,8 @@ class Warm(_Job):
         with contextlib.suppress(torch.OutOfMemoryError):  # it is timed with the card to itself
             inputs = case.inputs(random_draw("cuda", seed=0))
             case.bind(operator.function)(*inputs)
-            for peer in (case.peers or operator.peers).values():
-                if isinstance(peer, Staged):  # such as torch.compile
-                    case.bind(peer.stage)(*inputs)()
+            for work, _ in benchmark.stage_peers(operator, case, inputs).values():
+                work()
         torch.cuda.synchronize()
         return []
 

@@ -1,5 +1,6 @@
 """What a family's `cases.py` declares, so that the runner can test, time and inspect it."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
@@ -31,6 +32,16 @@ class Copy:
 
 
 Peers = Mapping[str, Callable[..., object] | Staged | Copy]
+
+
+def compiled(function: Callable[..., Any]) -> Peers:
+    """The peer that `torch.compile` makes of plain PyTorch, for each case's own shapes."""
+
+    def stage(*inputs: Tensor, **options: object) -> Callable[[], object]:
+        fused = torch.compile(function, fullgraph=True, dynamic=False)
+        return functools.partial(fused, *inputs, **options)
+
+    return {"torch.compile": Staged(stage)}
 
 
 @dataclass(frozen=True)

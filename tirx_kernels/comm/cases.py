@@ -14,11 +14,10 @@ from torch import Tensor
 from tirx_kernels import comm
 from tirx_kernels.bench_suite.accuracy import dot_noise
 from tirx_kernels.bench_suite.drawing import any_row, any_size
-from tirx_kernels.bench_suite.spec import Benchmark, Case, Copy, Draw, Operator
+from tirx_kernels.bench_suite.spec import Benchmark, Case, Copy, Draw, Operator, compiled
 from tirx_kernels.comm import peers, reference
 from tirx_kernels.comm.calls import TRANSPORTS
 from tirx_kernels.gemm import gemm
-from tirx_kernels.moe.peers import compiled
 from tirx_kernels.quant.reference import quant_mx
 
 BF16 = torch.bfloat16

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tirx_kernels.bench_suite.drawing import any_size, any_sizes, flags, some
-from tirx_kernels.bench_suite.spec import Benchmark, Case, Draw, Operator
+from tirx_kernels.bench_suite.spec import Benchmark, Case, Draw, Operator, compiled
 from tirx_kernels.mla import (
     caches,
     dense_mla_decode,
@@ -207,7 +207,7 @@ OPERATORS = (
         reference=reference.dense_mla_decode,
         noise=noise,
         rounds_operands=True,
-        peers=peers.compiled(peers.dense_mla_decode),
+        peers=compiled(peers.dense_mla_decode),
         tests=DENSE_TESTS,
         drawn=drawn_dense,
         benchmarks=(
@@ -224,7 +224,7 @@ OPERATORS = (
         function=mla_dsv4,
         reference=reference.mla_dsv4,
         rounds_operands=True,
-        peers=peers.compiled(peers.mla_dsv4),
+        peers=compiled(peers.mla_dsv4),
         tests=DSV4_TESTS,
         drawn=drawn_dsv4,
         benchmarks=(

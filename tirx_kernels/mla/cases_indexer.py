@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tirx_kernels.bench_suite.accuracy import FP32_ROUNDING
 from tirx_kernels.bench_suite.drawing import any_size, any_sizes, flags, some
-from tirx_kernels.bench_suite.spec import Benchmark, Case, Draw, Operator, Staged
+from tirx_kernels.bench_suite.spec import Benchmark, Case, Draw, Operator, Staged, compiled
 from tirx_kernels.mla import csa_compress, mqa_logits, mqa_logits_paged, peers, reference, samples
 from tirx_kernels.mla.caches import E4M3, INDEXER_SCALE_BYTES
 from tirx_kernels.mla.caches import INDEXER_WIDTH as WIDTH
@@ -176,7 +176,7 @@ OPERATORS = (
         family="mla",
         function=csa_compress,
         reference=reference.csa_compress,
-        peers=peers.compiled(peers.csa_compress),
+        peers=compiled(peers.csa_compress),
         tests=(
             compress([11, 0, 3, 9], 128, True),
             compress([1] * 33 + [7], 300, False, 3, dtype="fp16", views=True),

@@ -38,13 +38,6 @@ def _fused(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-def compiled(function: Callable[..., Any]) -> Peers:
-    def stage(*inputs: Any, **options: object) -> Callable[[], object]:
-        return functools.partial(_fused(function), *inputs, **options)
-
-    return {"torch.compile": Staged(stage)}
-
-
 def dense_mla_decode(q: Tensor, cache: Tensor, page_table: Tensor, seqused_k: Tensor) -> Any:
     batch, tokens, heads, width = q.shape
     rows = cache[page_table].view(batch, -1, width)

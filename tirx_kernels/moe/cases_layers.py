@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tirx_kernels.bench_suite.drawing import any_size, flags, some
-from tirx_kernels.bench_suite.spec import Benchmark, Case, Copy, Draw, Operator, Staged
+from tirx_kernels.bench_suite.spec import Benchmark, Case, Copy, Draw, Operator, Staged, compiled
 from tirx_kernels.launch import ceil_div
 from tirx_kernels.moe import peers, reference
 from tirx_kernels.moe.cases_routing import DTYPES, choices, drawn_routing, tensor
@@ -148,7 +148,7 @@ def drawn_layer(rng: Random, routes: bool = False) -> Case:
 
 
 MOE = Operator(
-    "moe", "moe", moe, reference.moe, peers.compiled(peers.moe),
+    "moe", "moe", moe, reference.moe, compiled(peers.moe),
     rounds_operands=True, uneven_columns=True,
     tests=(
         layer((9, 64, 32, 3, 2), renormalize=True),
@@ -163,7 +163,7 @@ MOE = Operator(
     ),
 )  # fmt: skip
 MOE_EXPERTS = Operator(
-    "moe_experts", "moe", moe_experts, reference.moe_experts, peers.compiled(peers.moe_experts),
+    "moe_experts", "moe", moe_experts, reference.moe_experts, compiled(peers.moe_experts),
     rounds_operands=True, uneven_columns=True,
     tests=(
         layer((13, 37, 21, 2, 2), "stray", "fp16", views=True),

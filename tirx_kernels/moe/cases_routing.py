@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tirx_kernels.bench_suite.accuracy import FP32_ROUNDING
 from tirx_kernels.bench_suite.drawing import any_row, any_size, flags, some
-from tirx_kernels.bench_suite.spec import Benchmark, Case, Draw, Operator
+from tirx_kernels.bench_suite.spec import Benchmark, Case, Draw, Operator, compiled
 from tirx_kernels.moe import peers, reference
 from tirx_kernels.moe.permutation import Plan, combine, make_plan, permute
 from tirx_kernels.moe.routing import route
@@ -125,7 +125,7 @@ def _target(*cases: Case) -> list[Benchmark]:
 
 
 ROUTE = Operator(
-    "route", "moe", route, reference.route, peers.compiled(peers.route),
+    "route", "moe", route, reference.route, compiled(peers.route),
     noise=lambda *_, **__: FP32_ROUNDING / 2,  # exp and division are approximate, and weights ≤ 1
     tests=(
         routed(9, 128, 8),
@@ -137,7 +137,7 @@ ROUTE = Operator(
     benchmarks=_target(routed(4096, 128, 8)),
 )  # fmt: skip
 MAKE_PLAN = Operator(
-    "make_plan", "moe", make_plan, reference.make_plan, peers.compiled(peers.make_plan),
+    "make_plan", "moe", make_plan, reference.make_plan, compiled(peers.make_plan),
     tests=(
         planned(21, 5, 3, "stray"),
         planned(200, 5, 3, "skewed"),
@@ -152,7 +152,7 @@ MAKE_PLAN = Operator(
 PERMUTE, COMBINE = (
     Operator(
         name, "moe", _flat(function), _flat(getattr(reference, name)),
-        peers.compiled(getattr(peers, name)),
+        compiled(getattr(peers, name)),
         tests=(
             moved(back, 5, 37, 1, 1, "stray", "fp16", views=True),
             moved(back, 0, 2048, 128, 8),

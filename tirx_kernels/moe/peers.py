@@ -1,23 +1,12 @@
 """The same maths as a careful PyTorch user would write it, for `torch.compile` to fuse."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tirx_kernels.bench_suite.spec import Peers, Staged
 from tirx_kernels.moe.tilings import ALIGN, RUN
-
-
-def compiled(function: Callable[..., Any]) -> Peers:
-    def stage(*inputs: Tensor, **options: object) -> Callable[[], object]:
-        fused = torch.compile(function, fullgraph=True, dynamic=False)
-        return functools.partial(fused, *inputs, **options)
-
-    return {"torch.compile": Staged(stage)}
 
 
 def route(logits: Tensor, k: int, *, renormalize: bool = False) -> tuple[Tensor, Tensor]:

@@ -6,8 +6,7 @@ from torch import Tensor
 
 from tirx_kernels.bench_suite.accuracy import FP32_ROUNDING
 from tirx_kernels.bench_suite.drawing import some
-from tirx_kernels.bench_suite.spec import Benchmark, Case, Operator
-from tirx_kernels.moe.peers import compiled
+from tirx_kernels.bench_suite.spec import Benchmark, Case, Operator, compiled
 from tirx_kernels.msa import msa_attention, msa_schedule, peers, reference
 from tirx_kernels.msa.problems import Problem, drawn
 from tirx_kernels.msa.tilings import WIDTH

@@ -83,7 +83,6 @@ def _decode_all(*inputs: Tensor, **numbers: Tensor) -> list[Tensor]:
 
 def stage_peer(*inputs: Tensor, causal: bool = False, **numbers: Tensor) -> Callable[[], object]:
     """PyTorch at its best: compiled kernels that decode to bf16, and then cuDNN's attention."""
-    torch.compiler.reset()  # every case compiles anew, and past eight PyTorch would refuse
     decode = torch.compile(_decode_all, fullgraph=True, dynamic=False)
     grouped = inputs[0].shape[2] != inputs[1].shape[2]
     attend = functools.partial(scaled_dot_product_attention, is_causal=causal, enable_gqa=grouped)

@@ -30,7 +30,6 @@ def mask_function(mask: str | int, length: int, device: torch.device) -> Callabl
 def _compiled(mask: str | int, q: Tensor, k: Tensor) -> Callable[..., Any]:
     sees = mask_function(mask, k.shape[1], q.device)
     blocks = create_block_mask(sees, None, None, q.shape[1], k.shape[1], q.device)
-    torch.compiler.reset()  # every case compiles anew, and past eight PyTorch would refuse
     attend = torch.compile(flex_attention, fullgraph=True, dynamic=False, mode=TUNED)
     return functools.partial(attend, block_mask=blocks, enable_gqa=q.shape[2] != k.shape[2])
 

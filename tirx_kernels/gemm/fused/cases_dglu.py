@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tirx_kernels.bench_suite.accuracy import ROUNDING_RMS
 from tirx_kernels.bench_suite.drawing import any_size, any_sizes, flags, some
-from tirx_kernels.bench_suite.spec import Benchmark, Case, Draw, Operator
+from tirx_kernels.bench_suite.spec import Benchmark, Case, Draw, Operator, compiled
 from tirx_kernels.gemm.fused import grouped_dglu, judging, peers, reference, samples
 from tirx_kernels.gemm.grouped.problem import ALIGNMENT, depth_of
 from tirx_kernels.gemm.grouped.reference import spans
@@ -83,7 +83,7 @@ def drawn(rng: Random) -> Case:
 DBIAS, TOTALS, GEGLU = {"dbias": True}, {"dbias": True, "amax": True}, {"activation": "geglu"}
 TESTS = (
     # Hopper's kernel: padding, an empty group, ragged edges, several tiles for a block.
-    case((70, 0, 9), 288, 72, options=TOTALS, sms=2),
+    case((70, 0, 9), 288, 72, options=TOTALS, sms=2, thorough=True),
     case((66,), 32, 64, "mxfp8", "128x4", options=GEGLU | {"out_dtype": torch.float32}),
     # What only the portable kernel can address.
     case((3, 5), 96, 43, "fp16", "stepped", options=GEGLU | DBIAS | {"offset": 0.5}),
@@ -114,7 +114,7 @@ OPERATORS = (
         reference=reference.grouped_dglu,
         noise=_noise,
         canonical=_without_padding,
-        peers=peers.compiled(peers.grouped_dglu),
+        peers=compiled(peers.grouped_dglu),
         tests=TESTS,
         drawn=drawn,
         benchmarks=BENCHMARKS,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tirx_kernels.bench_suite.drawing import any_row, any_size, flags, some
-from tirx_kernels.bench_suite.spec import Benchmark, Case, Draw, Operator
+from tirx_kernels.bench_suite.spec import Benchmark, Case, Draw, Operator, compiled
 from tirx_kernels.gemm.fused import gemm_epilogue, judging, peers, reference, samples
 from tirx_kernels.gemm.fused.epilogue import KINDS
 from tirx_kernels.gemm.grouped.problem import E4M3, depth_of
@@ -128,7 +128,7 @@ OPERATORS = (
         reference=reference.gemm_epilogue,
         noise=_noise,
         canonical=_canonical,
-        peers=peers.compiled(peers.gemm_epilogue),
+        peers=compiled(peers.gemm_epilogue),
         tests=TESTS,
         drawn=drawn,
         benchmarks=BENCHMARKS,

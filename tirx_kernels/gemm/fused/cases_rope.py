@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tirx_kernels.bench_suite.drawing import any_size
-from tirx_kernels.bench_suite.spec import Benchmark, Case, Draw, Operator
+from tirx_kernels.bench_suite.spec import Benchmark, Case, Draw, Operator, compiled
 from tirx_kernels.gemm.fused import judging, peers, proj_rope_mxfp8, reference, samples
 from tirx_kernels.gemm.fused.tilings import HEAD, ROTARY
 
@@ -73,7 +73,7 @@ OPERATORS = (
         function=proj_rope_mxfp8,
         reference=reference.proj_rope_mxfp8,
         canonical=_mistakes,
-        peers=peers.compiled(peers.proj_rope_mxfp8),
+        peers=compiled(peers.proj_rope_mxfp8),
         tests=TESTS,
         drawn=drawn,
         benchmarks=[

@@ -1,24 +1,13 @@
 """The same maths as a careful PyTorch user would write it, around cuBLAS, for `torch.compile`."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tirx_kernels.bench_suite.spec import Peers, Staged
 from tirx_kernels.gemm.fused import reference
 from tirx_kernels.gemm.fused.tilings import HEAD, MX_BLOCK
 from tirx_kernels.quant import reference as quant
-
-
-def compiled(function: Callable[..., Any]) -> Peers:
-    def stage(*inputs: Tensor, **options: object) -> Callable[[], object]:
-        fused = torch.compile(function, fullgraph=True, dynamic=False)
-        return functools.partial(fused, *inputs, **options)
-
-    return {"torch.compile": Staged(stage)}
 
 
 def _values(x: Tensor, scales: Tensor | None) -> Tensor:
