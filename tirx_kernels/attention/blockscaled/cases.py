@@ -134,7 +134,6 @@ OPERATORS = (
         reference=reference.attention_blockscaled,
         noise=noise,
         rounds_operands=True,
-        has_run=False,
         peers={"torch.compile and cuDNN": Staged(stage_peer)},
         tests=(
             *(each.case(sms=2) for each in SMALL),

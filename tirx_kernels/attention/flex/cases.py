@@ -43,7 +43,6 @@ OPERATORS = (
         reference=reference.flex_attention,
         noise=noise,
         rounds_operands=True,
-        has_run=False,
         peers=peers.forward("causal"),  # a timed case brings the peer for its own mask
         tests=(
             *(masked.forward(sms=2) for masked in BOTH_WAYS),
@@ -62,7 +61,6 @@ OPERATORS = (
         noise=backward_noise,
         rounds_operands=True,
         repeatable=False,
-        has_run=False,
         peers=peers.backward("causal"),
         tests=(
             *(masked.backward() for masked in BOTH_WAYS),

@@ -118,6 +118,5 @@ OPERATORS = (
         tests=TESTS,
         drawn=drawn,
         benchmarks=BENCHMARKS,
-        has_run=False,
     ),
 )

@@ -132,6 +132,5 @@ OPERATORS = (
         tests=TESTS,
         drawn=drawn,
         benchmarks=BENCHMARKS,
-        has_run=False,
     ),
 )

@@ -81,6 +81,5 @@ OPERATORS = (
                 "DeepSeek-V3", [case(4096, 128, 1536, kind) for kind in ("bf16", "mxfp8")], 1.0
             )
         ],
-        has_run=False,
     ),
 )

@@ -84,6 +84,5 @@ OPERATORS = (
         tests=TESTS,
         drawn=drawn,
         benchmarks=[Benchmark("4096 tokens", [case(4096, 24, 28672)], target=1.0)],
-        has_run=False,
     ),
 )
