@@ -850,9 +850,9 @@ if sparse_verdict and recurrent_verdict and chunked_verdict:
         print(f"{name:20}{time:8.0f} µs")
 
 # %% [markdown]
-# On an H100, the recurrence takes 13 ms and the chunks 0.45 ms: 29 times faster, although they do *more* arithmetic. There are 128 steps in a row where there were 8192, and each runs on tensor cores.
+# On an H200, the recurrence takes 13 ms and the chunks 0.46 ms: 28 times faster, although they do *more* arithmetic. There are 128 steps in a row where there were 8192, and each runs on tensor cores.
 #
-# In the recorded run the library is not far ahead, and the sparse kernel of exercise 3 is even a little faster than the library's. Yours may trust its lists, while the library spends an extra launch on cleaning them. That run timed the library's portable sparse kernel, and an earlier delta rule. On an H100 of your own the library runs other kernels, so its figures may differ, here and in the next picture.
+# The library is ahead, but not far: its sparse kernel takes 277 µs against 309 for the solution's, and its delta rule 301 against 459. Tuning won those factors of 1.1 and 1.5. The factor of 28 came from the algebra.
 #
 # ### Prefill against length
 #
@@ -877,11 +877,11 @@ prefill = measured("lab8.prefill", lambda: by_length(prefills), oldest_gpu=80)
 viz.curves(LENGTHS, prefill, x="tokens", y="µs", title="Prefill: 16 heads of 128")
 
 # %% [markdown]
-# Look at the slopes first. On paper, four times the tokens cost dense attention 16 times as much, and the other three 4 times. From 8192 tokens on, the recorded run has 14 to 19 for the one, and 4 to 5.4 for the others. At 128k tokens, dense attention takes 123 ms, and they take between 6.5 and 10.
+# Look at the slopes first. On paper, four times the tokens cost dense attention 16 times as much, and the other three 4 times. From 8192 tokens on, the recorded run has 13 to 19 for the one, and 3.7 to 4.8 for the others. At 128k tokens, dense attention takes 118 ms on an H200, and they take between 4 and 8.
 #
-# Then look at where the lines cross. Up to 2048 tokens, **dense attention wins**. The sparse kernel has nothing to skip yet, and the linear ones pay for an inverse in every chunk. The sparse kernel and GDN pass it before 8192 tokens, and KDA, with its product for each level, just after.
+# Then look at where the lines cross. Up to 2048 tokens, **dense attention wins**. The sparse kernel has nothing to skip yet, and the linear ones pay for an inverse in every chunk. By 8192 tokens all three have passed it, though KDA, with its product for each level, only just.
 #
-# At 128k, the sparse kernel has 32 times fewer pairs to compute, and is 16 times faster. A FLOP saved is not a microsecond saved: its loops are short, and its neighbours want other keys. Count on paper to choose a design, and then measure.
+# At 128k, the sparse kernel has 32 times fewer pairs to compute, and is 30 times faster. Here the count was a good guide, since a block of 128 keys feeds the tensor cores as well as a dense tile does. But a FLOP saved is not always a microsecond saved: at the left end there is so little work that launches and first loads take most of the time, whatever is skipped. Count on paper to choose a design, and then measure.
 #
 # ### Decoding against length
 #

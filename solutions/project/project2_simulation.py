@@ -570,7 +570,7 @@ if times := measured("project2.versions", by_version, oldest_gpu=80, optional=Tr
 #
 # ## 9. No steps at all
 #
-# To cool a plate of 8192² noticeably takes millions of steps, and a factor of two or three does not make that quick. Section 2 had a shortcut: take the plate apart into modes, multiply each by its factor to the power `steps`, and add them up again.
+# To cool a plate of 8192² noticeably takes millions of steps, and a factor of four does not make that quick. Section 2 had a shortcut: take the plate apart into modes, multiply each by its factor to the power `steps`, and add them up again.
 #
 # Write the difference along a column as a matrix $D$, with $-2$ on its diagonal and 1 beside it. A vector that a matrix only multiplies by a number is an *eigenvector*, and the number is its *eigenvalue*. Our sines are those of $D$. For a material that varies there would be no formula, but `torch.linalg.eigh` finds them for any symmetric matrix, or for a whole batch of them in one call.
 

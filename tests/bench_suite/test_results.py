@@ -7,20 +7,31 @@ from tirx_kernels import FAMILIES
 from tirx_kernels.bench_suite import results
 from tirx_kernels.bench_suite.jobs import operators
 
+CARDS = dict.fromkeys(FAMILIES, "H100") | {"h200": "H200"}
+ROWS = [row for name in CARDS for row in results.recorded(name)["benchmarks"]]
+UNTIMED = {("gemm_epilogue", "mxfp8 in and out")}  # as docs/performance.md says
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_recorded_run_covers_every_benchmark_and_says_where_it_came_from(family):
-    run = results.recorded(family)
-    own = [operator for operator in operators().values() if operator.family == family]
-    own = [operator for operator in own if operator.has_run]
-    declared = {case.name for op in own for row in op.benchmarks for case in row.cases}
-    assert set(results.by_case(run)) == declared
-    assert "H100" in run["gpu"] and run["driver"] and run["commit"] and run["versions"]["triton"]
+
+@pytest.mark.parametrize(("name", "card"), CARDS.items())
+def test_a_recorded_run_says_where_it_came_from(name, card):
+    run = results.recorded(name)
+    assert card in run["gpu"] and run["driver"] and run["commit"] and run["versions"]["triton"]
+
+
+def test_each_benchmark_is_recorded_once_and_whole():
+    declared = [
+        (op.name, row.name, case.name)
+        for op in operators().values()
+        for row in op.benchmarks
+        for case in row.cases
+        if op.has_run and (op.name, row.name) not in UNTIMED
+    ]
+    timed = [(row["operator"], row["name"], case["case"]) for row in ROWS for case in row["cases"]]
+    assert sorted(timed) == sorted(declared)
 
 
 def test_the_docs_quote_the_recorded_runs():
-    rows = [row for family in FAMILIES for row in results.recorded(family)["benchmarks"]]
-    targeted = {(row["operator"], f"{row['speed']:.3f}") for row in rows if row["target"]}
+    targeted = {(row["operator"], f"{row['speed']:.3f}") for row in ROWS if row["target"]}
 
     def quoted(page):
         text = (Path(__file__).parents[2] / page).read_text()

@@ -92,7 +92,7 @@ class Operator:
     tests: Sequence[Case]
     benchmarks: Sequence[Benchmark]
     architectures: Sequence[str] = SUPPORTED
-    has_run: bool = True  # on a GPU, and is recorded; otherwise it is only simulated and compiled
+    has_run: bool = True  # on a GPU; otherwise it is only simulated and compiled
     # Of the inputs: the error that summing may add, to all elements alike or to each. A list has
     # one such for each result.
     noise: Callable[..., float | Tensor | list[Any]] | None = None
