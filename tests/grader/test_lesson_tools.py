@@ -42,7 +42,10 @@ def test_the_recordings_that_ship_are_those_that_the_lessons_ask_for():
     files = list(recordings.SHIPPED.rglob("*.json"))
     shipped = {str(path.relative_to(recordings.SHIPPED)) for path in files}
     assert shipped - optional == asked - optional
-    assert {results.load(path)["gpu"] for path in files} <= {ladder.CARD, "NVIDIA H200"}
+    on_h200 = ("lab8.kernels", "lab8.prefill", "project1", "project2")  # the prose names the card
+    for path in files:
+        card = "NVIDIA H200" if path.name.startswith(on_h200) else ladder.CARD
+        assert results.load(path)["gpu"] == card, path.name
 
 
 def test_every_rung_is_an_exercise_with_a_recorded_speed():

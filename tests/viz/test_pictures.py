@@ -41,3 +41,10 @@ def test_a_title_wider_than_its_figure_is_not_cut_off():
     png = viz.fragment(lambda row, col: (row, col), (8, 4), "a long title " * 5)._repr_png_()
     pixels = imread(io.BytesIO(png))
     assert (pixels[:5] == 1).all() and (pixels[:, :5] == 1).all() and (pixels[:, -5:] == 1).all()
+
+
+def test_the_capstones_peers_have_the_vendors_colour():
+    names = ["cuBLAS", "torch.compile", "Hugging Face, eager", "heat_warps"]
+    bars = viz.ladder(dict.fromkeys(names, 1.0)).axes[0].patches
+    *peers, own = (bar.get_facecolor() for bar in bars)
+    assert len(set(peers)) == 1 and own not in peers

@@ -1,7 +1,5 @@
 """What the runner tests and times for `merge_state` and `rope`."""
 
-import functools
-from collections.abc import Callable
 from random import Random
 from typing import Any
 
@@ -11,7 +9,7 @@ from torch import Tensor
 from tirx_kernels.attention import merge_state, reference, rope, rope_table
 from tirx_kernels.bench_suite.accuracy import FP32_ROUNDING
 from tirx_kernels.bench_suite.drawing import any_size, flags, some
-from tirx_kernels.bench_suite.spec import Benchmark, Case, Copy, Draw, Operator, Staged
+from tirx_kernels.bench_suite.spec import Benchmark, Case, Copy, Draw, Operator, compiled
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 POSITIONS = 4096  # in the table
@@ -70,13 +68,6 @@ def drawn_rope(rng: Random) -> Case:
     return rope_case(any_size(rng, 20), any_size(rng, 9, 1), width, turning, **how)
 
 
-def stage_compiled_rope(*inputs: Tensor, interleaved: bool) -> Callable[[], object]:
-    compiled = torch.compile(reference.rope, fullgraph=True, dynamic=False)
-    work = functools.partial(compiled, *inputs, interleaved=interleaved)
-    work()
-    return work
-
-
 OPERATORS = (
     Operator(
         name="merge_state",
@@ -111,7 +102,7 @@ OPERATORS = (
         family="attention",
         function=rope,
         reference=reference.rope,
-        peers={"torch.compile": Staged(stage_compiled_rope)},
+        peers=compiled(reference.rope),
         tests=(
             rope_case(7, 3, 128, 128, thorough=True),
             rope_case(7, 3, 128, 128, interleaved=True),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tirx_kernels.bench_suite.drawing import any_size, flags, some
-from tirx_kernels.bench_suite.spec import Benchmark, Case, Draw, Operator, Staged
+from tirx_kernels.bench_suite.spec import Benchmark, Case, Draw, Operator, compiled
 from tirx_kernels.moe import topk_reference as reference
 from tirx_kernels.moe.topk_operator import topk, topk_paged, topk_ragged
 
@@ -86,14 +86,6 @@ def _torch_paged(x: Tensor, k: int, lengths: Tensor, page_table: Tensor) -> Tens
     return torch.where(chosen, page_table.gather(1, indices), -1)
 
 
-def _compiled(function: Callable[..., Tensor]) -> dict[str, Staged]:
-    def stage(*inputs: Tensor, **options: Any) -> Callable[[], object]:
-        compiled = torch.compile(function, dynamic=False)
-        return lambda: compiled(*inputs, **options)
-
-    return {"torch.compile": Staged(stage)}
-
-
 TESTS = (
     # One program to a row.
     case(2, 40, 5, sort=True, thorough=True),
@@ -140,7 +132,7 @@ OPERATORS = (
         drawn=drawn,
     ),
     Operator(
-        "topk_ragged", "moe", topk_ragged, reference.topk_ragged, _compiled(_torch_ragged),
+        "topk_ragged", "moe", topk_ragged, reference.topk_ragged, compiled(_torch_ragged),
         tests=(
             transform_case(3, 20, 24, "offsets"),
             transform_case(3, 9001, 30, "offsets"),
@@ -150,7 +142,7 @@ OPERATORS = (
         benchmarks=(Benchmark("fp32", [transform_case(*LONG[0], "offsets")], target=1.0),),
     ),
     Operator(
-        "topk_paged", "moe", topk_paged, reference.topk_paged, _compiled(_torch_paged),
+        "topk_paged", "moe", topk_paged, reference.topk_paged, compiled(_torch_paged),
         tests=(
             transform_case(3, 40, 24, "page_table"),
             transform_case(4, 40, 16, "page_table", "row_to_batch"),

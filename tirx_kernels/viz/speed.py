@@ -20,7 +20,7 @@ from tirx_kernels.viz.style import (
     styled,
 )
 
-VENDORS = ("cuBLAS", "cuDNN", "PyTorch")
+VENDORS = ("cuBLAS", "cuDNN", "PyTorch", "torch.compile", "Hugging Face")
 
 
 @styled
