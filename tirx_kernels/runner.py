@@ -147,11 +147,11 @@ def _conclude(rows: Rows, where: str) -> None:
     raise typer.Exit(1 if failed else 0)
 
 
-def _room(jobs: int) -> int:
-    """As many of these processes as the GPU has memory for, at 4 GB each."""
+def _room(jobs: int, gigabytes: int = 4) -> int:
+    """As many of these processes as the GPU has memory for."""
     import torch
 
-    return max(1, min(jobs, torch.cuda.get_device_properties(0).total_memory >> 32))
+    return max(1, min(jobs, torch.cuda.get_device_properties(0).total_memory // (gigabytes << 30)))
 
 
 @app.command("list")
@@ -201,6 +201,7 @@ def test(
     import torch
 
     from tirx_kernels.bench_suite import jobs as work
+    from tirx_kernels.bench_suite.stress import GPU_GIGABYTES
     from tirx_kernels.launch.targets import gpu_architecture
 
     _check_writable(json_file)
@@ -229,8 +230,10 @@ def test(
             for case, its_seed in cases
         ]
     run = {"format": results.FORMAT, "device": gpu.card if gpu else "cpu", "planned": len(tasks)}
+    if gpu:
+        jobs = _room(jobs, GPU_GIGABYTES) if stress else _room(jobs)
     rows = _spread(
-        tasks, _room(jobs) if gpu else jobs, timeout, "Testing",
+        tasks, jobs, timeout, "Testing",
         keep=lambda rows: _write(json_file, run | {"tests": rows}),
     )  # fmt: skip
     _conclude(rows, f"on {gpu.card}" if gpu else "simulated")

@@ -21,7 +21,8 @@ from tirx_kernels.sim.records import sparse_zeros
 from tirx_kernels.toolchain import Architecture
 
 REPEATS = 1000
-REACH = 2**33  # elements that a stretched tensor spans: about the most that a card holds
+REACH = 2**33  # elements that a stretched tensor spans when simulated: about the most a card holds
+GPU_GIGABYTES = 18  # a stretched tensor of fp32, and the copy in which it is written
 DELAY_CYCLES = 50_000_000  # about 25 ms, which is longer than any call keeps the host
 
 Call = Callable[[Inputs], list[Tensor]]
@@ -43,14 +44,20 @@ def scattered(x: Tensor, rng: random.Random) -> Tensor:
 def stretched(x: Tensor, axis: int) -> Tensor:
     """The same values, so far apart along one axis that a 32-bit offset overflows.
 
-    The stride itself fits 32 bits, or Triton would widen the arithmetic unasked.
+    The stride itself fits 32 bits, or Triton would widen the arithmetic unasked. On a GPU the gaps
+    take memory, so there the last index only just passes 2³¹.
     """
     if not x.numel() or not x.dim() or 0 in x.stride():
         return x
     axis %= x.dim()
     size, strides = x.shape[axis], list(torch.empty(x.shape, device="meta").stride())
-    strides[axis] = min(REACH // size, 2**31 - 1) // 256 * 256
-    room = torch.from_numpy(sparse_zeros((size * strides[axis] + x.numel()) * x.itemsize))
+    stride = 2**31 // max(size - 1, 1) + 256 if x.is_cuda else REACH // size
+    strides[axis] = min(stride, 2**31 - 1) // 256 * 256
+    n_bytes = ((size - 1) * strides[axis] + x.numel()) * x.itemsize
+    if x.is_cuda:
+        room = torch.zeros(n_bytes, dtype=torch.uint8, device=x.device)
+    else:
+        room = torch.from_numpy(sparse_zeros(n_bytes))
     return room.view(x.dtype).as_strided(x.shape, strides).copy_(x)
 
 
@@ -74,8 +81,9 @@ def _guarded_allocations() -> Iterator[None]:
 
 
 def _check_layouts(
-    judge: Callable[[Inputs], None], inputs: Inputs, lay_out: Callable[[Tensor], Tensor]
-) -> None:
+    judge: Callable[[Inputs], None], inputs: Inputs, lay_out: Callable[[Tensor], Tensor],
+    together: bool = True,
+) -> None:  # fmt: skip
     """An operator may refuse a layout. Each input is then laid out alone."""
 
     def accepts(*chosen: int) -> bool:
@@ -90,7 +98,7 @@ def _check_layouts(
             raise Failure(f"for strides {layouts}: {error}") from error
         return True
 
-    if not accepts(*range(len(inputs))):
+    if not (together and accepts(*range(len(inputs)))):
         for index in range(len(inputs)):
             accepts(index)
 
@@ -142,9 +150,9 @@ def check(operator: Operator, case: Case, arch: Architecture, device: str, seed:
         drawn = [(inputs, battery.expect(operator, case, inputs)) for inputs in (first, second)]
         rng = random.Random(f"{seed} {case.name}")
         _check_layouts(judge, first, functools.partial(scattered, rng=rng))
-        if device == "cpu":  # where the gaps take no memory
-            for axis in range(max(x.dim() for x in first)):
-                _check_layouts(judge, first, functools.partial(stretched, axis=axis))
+        for axis in range(max(x.dim() for x in first)):
+            vast = functools.partial(stretched, axis=axis)
+            _check_layouts(judge, first, vast, together=device == "cpu")
         if not operator.reads_back:  # those wait for other ranks, from one thread
             _check_threads(call, drawn)
         if device != "cpu":
