@@ -226,3 +226,8 @@ def test_bad_arguments_are_named_before_any_launch(call, error, words):
 def test_a_card_older_than_ampere_is_refused():
     with sim.simulate("sm_75"), pytest.raises(ValueError, match=r"needs sm_80 or newer.*T4"):
         gemm(M, M)
+
+
+@pytest.mark.parametrize(("tiles", "blocks"), [(0, 0), (5, 5), (132, 132), (133, 67), (512, 128)])
+def test_blocks_are_the_fewest_that_add_no_wave(tiles, blocks):
+    assert launch.even_blocks(tiles, 132) == blocks

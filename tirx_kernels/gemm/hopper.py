@@ -114,7 +114,8 @@ def prepare(
 ) -> launch.Launcher:
     transpose_a, transpose_b = orders[0] == "col", orders[1] == "col"
     kernel = build(plan.tiling, transpose_a, transpose_b, a.dtype, c.dtype)
-    blocks = min(launch.target(a).sms, plan.tiling.tiles(len(a), b.shape[1]) * plan.splits)
+    tiles = plan.tiling.tiles(len(a), b.shape[1]) * plan.splits
+    blocks = launch.even_blocks(tiles, launch.target(a).sms)
     return lambda a, b, c: kernel(
         a.T if transpose_a else a, b.T if transpose_b else b, c, blocks, plan.splits, plan.k_steps
     )

@@ -19,6 +19,15 @@ def ceil_div(x: int, y: int) -> int:
     return -(-x // y)
 
 
+def even_blocks(tiles: int, sms: int) -> int:
+    """The fewest persistent blocks that need no more waves than `sms` of them would.
+
+    At full rate the card is bound by power, so an SM that would idle in the last wave is better
+    left out of all.
+    """
+    return ceil_div(tiles, ceil_div(tiles, sms)) if tiles else 0
+
+
 def prepared(prepare: Callable[..., Launcher]) -> Launcher:
     """Make `f(*tensors, **options)` of `prepare(*tensors, **options)(*tensors)`.
 

@@ -213,7 +213,7 @@ def prepare(t: EpilogueTensors, kind: str, factor: float, tile: Tiling) -> launc
     given = [each is not None for each in (t.p, t.alpha, t.amax)]
     kernel = build(Variant(tile, kind, t.a.dtype, by_columns(t.b), x_dtype, y_dtype, *given))
     (batch, m, _), n, quantised = t.a.shape, t.b.shape[1], y_dtype == E4M3
-    blocks = min(launch.target(t.a).sms, batch * tile.tiles(m, n))
+    blocks = launch.even_blocks(batch * tile.tiles(m, n), launch.target(t.a).sms)
     layouts = viewer(t.a), viewer(t.b, by_columns(t.b)), *map(viewer, (t.c, t.x, t.y))
     # TileLang has no optional arguments. These stand in for C to Amax, and are never touched.
     matrix, floats = t.a.new_empty(1, 1, 8), t.a.new_empty(1, 1, 1, dtype=torch.float32)

@@ -88,6 +88,7 @@ GEMM_FP8 = Operator(
     peers={"cuBLAS": _cublas},
     tests=(
         case(260, 456, 656, sms=2),  # wide tiles, ragged, and laps of the ring
+        case(72, 504, 2320, sms=2),  # more steps than one load of scales serves
         case(72, 120, 144, thorough=True),
         case(133, 136, 131, lay="misaligned columns"),  # all but b's scales are copied first
         case(136, 248, 272, scales="1x128 1x128", lay="rows rows", out="fp32", adds=True, sms=1),

@@ -81,6 +81,7 @@ class Block:
             self.b_scales = named_shared("b_scales", (tile.stages, tile.n), "float32")
         elif variant.scaled:  # static, where the barriers leave room: the rest is full
             self.b_scales = named_shared("b_scales", (tile.stages, self.parts), "float32", "shared")
+            self.coming_scale = T.alloc_var("float32", init=0)
         self.ring = Ring(tile.stages, roles)
 
     def steps(self, job: Any) -> Any:
@@ -117,15 +118,23 @@ class Block:
         for source, target in copies:
             T.evaluate(T.tma_copy(source, target, barrier=self.ring.landed(step)))
         if variant.scaled and not variant.scale_per_column:
-            self._load_block_scales(job, block, slot)
+            self._load_block_scales(job, front, slot)
 
     @T.inline
     @no_type_check
-    def _load_block_scales(self, job, block, slot):
-        """Too few bytes for TMA. The producer has time to wait for them, and consumers do not."""
-        part = T.get_thread_binding() % WARP
-        if part < self.parts:  # TileLang reads 0 beyond the edge
-            self.b_scales[slot, part] = self.B_scales[job.b, block, job.left // SCALE_BLOCK + part]
+    def _load_block_scales(self, job, front, slot):
+        """Too few bytes for TMA, and a load takes about as long as a step.
+
+        So one load fetches the scales of many steps, one for each lane. Beyond the edge it gives 0.
+        """
+        lane, block = T.get_thread_binding() % WARP, front // SCALE_BLOCK
+        ahead, part = lane // self.parts, lane % self.parts
+        turn = (block - job.front // SCALE_BLOCK) % (WARP // self.parts)
+        if turn == 0:
+            column = job.left // SCALE_BLOCK + part
+            self.coming_scale[0] = self.B_scales[job.b, block + ahead, column]
+        if ahead == turn:
+            self.b_scales[slot, part] = self.coming_scale[0]
 
     @T.inline
     @no_type_check
@@ -262,7 +271,8 @@ def prepare(
     kernel = build(Variant(tile, grouping, a.dtype, out.dtype, *by_columns, per_column, *extras))
 
     (m, n, k), groups = problem.sizes, problem.groups
-    blocks = min(sms, len(out) * tile.tiles(m, n))
+    tiles = len(out) * tile.tiles(m, n)  # at most: groups may leave some out
+    blocks = launch.even_blocks(tiles, sms) if grouping == "batch" else min(sms, tiles)
     layouts = [
         x if x is None else as_viewed(x, transpose)
         for x, transpose in zip(problem, (*by_columns, False, True, True, False), strict=False)
