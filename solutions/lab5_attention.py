@@ -1015,9 +1015,13 @@ viz.ladders(flights, "B = 4, L = 4096, H = 16, D = 128", peer="cuDNN")
 #
 # ### Two or three warpgroups
 #
-# Each takes 64 queries, and all read the same slots of $K$ and $V$. No barrier holds them in step, so when one is still busy with its softmax, the tensor cores run another's products. That matters most at $D = 64$, where the products are half as long and the exponentials are not.
+# Each takes 64 queries, and all read the same slots of $K$ and $V$. They are kept *out* of step, so that when one is busy with its softmax, the tensor cores run another's products. `Turns` sees to it: a warpgroup takes the turn, issues its two products, and gives the turn to the next. That matters most at $D = 64$, where the products are half as long and the exponentials are not.
 #
 # A third warpgroup gives more cover, and half as many FLOPs again for each byte loaded. But it leaves each thread some 160 registers in all, so it suits only small tiles. The file's `tiling_for` makes the choice.
+#
+# ### Rescaling only when it matters
+#
+# Your kernel multiplies all of `acc` by a correction at every step, though after the first few steps the correction is nearly always 1. And nothing says that $m$ must be the true maximum: any $m$ cancels in the final division, as long as no weight overflows. So the library's `LazySoftmax` keeps a row's old $m$ until some weight would pass 8, and one branch skips the multiplications of every row that has kept it.
 #
 # ### Persistent blocks, with tiles in pairs
 #

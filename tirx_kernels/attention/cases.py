@@ -39,6 +39,12 @@ BOTH_WAYS = (
     Problem(8, 0, sinks=True),
     Problem(8, 8, batch=0),
 )  # fmt: skip
+# Scores so far apart that later blocks raise some rows' peaks and not others', in each tiling.
+RISING = (
+    Problem(190, 520, scale=0.5),
+    Problem(130, 520, causal=True, scale=0.5),
+    Problem(130, 520, 128, scale=0.5),
+)
 THROUGH_AUTOGRAD = Problem(64, 40, heads=(2, 1), window=(20, None))
 LARGE = (
     Problem(2049, 2049, 128, (8, 2), batch=3, causal=True),
@@ -51,7 +57,7 @@ LARGE = (
 )
 
 FORWARD_TESTS = (
-    *(problem.forward(sms=2) for problem in BOTH_WAYS),
+    *(problem.forward(sms=2) for problem in (*BOTH_WAYS, *RISING)),
     THROUGH_AUTOGRAD.forward(autograd=True, thorough=True),
     Problem([70, 200], [90, 200], causal=True).forward(autograd=True, thorough=True, gpu_only=True),
     *(problem.forward(autograd=True, gpu_only=True) for problem in LARGE),

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from tirx_kernels import launch
 from tirx_kernels.attention import hopper_pieces as pieces
-from tirx_kernels.attention.hopper_pieces import ROWS, Band, Feed, OnlineSoftmax, QueryTiles, run
+from tirx_kernels.attention.hopper_pieces import ROWS, Band, Feed, LazySoftmax, QueryTiles, run
 from tirx_kernels.attention.settings import LOG2E, Settings
 from tirx_kernels.launch import ceil_div
-from tirx_kernels.tirx_lite import Outbox, Roles
+from tirx_kernels.tirx_lite import Outbox, Roles, Turns
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Tiling:
     width: int  # D, padded
     stages: int = 2
     q_stages: int = 1
+    turns: bool = False  # the warpgroups issue their products one after another
+    holds_q: bool = False  # in registers, so that only K is read from shared memory
 
 
 class Block:
@@ -53,7 +55,8 @@ class Block:
         self.scores = T.alloc_fragment((tile.queries, tile.keys), "float32")
         self.weights = T.alloc_fragment((tile.queries, tile.keys), dtype)
         self.acc = T.alloc_fragment((tile.queries, tile.width), "float32")
-        self.softmax = OnlineSoftmax(tile.queries, scale)
+        self.q_held = T.alloc_fragment(self.acc.shape, dtype) if tile.holds_q else None
+        self.softmax, self.turns = LazySoftmax(tile.queries, scale), Turns(roles, tile.turns)
         self.steps = T.alloc_var("int32", init=0)  # of all earlier tiles
 
     @T.inline
@@ -61,6 +64,7 @@ class Block:
     def work(self, roles, tiles):
         if roles.is_consumer():
             roles.take_registers()
+            self.turns.begin()
             tiles.for_each(self.consume)
         else:
             roles.give_registers()
@@ -88,6 +92,8 @@ class Block:
     def consume(self, n, b, h, top):
         first, count = self.blocks(h, top)
         self.q.wait(n)
+        if self.tile.holds_q:
+            T.copy(self.q.tile(n), self.q_held)
         self.k.wait(self.steps[0])
         self.issue_scores(n, self.steps[0])
         self.softmax.reset()
@@ -103,9 +109,11 @@ class Block:
 
         for j in T.serial(1, count):
             step = self.steps[0] + j
+            self.turns.take()
             self.issue_scores(n, step)
-            self.softmax.rescale(self.acc)
+            self.softmax.rescale_moved(self.acc)
             self.issue_values(step - 1)
+            self.turns.give()
             T.wait_wgmma(1)  # the scores are there, and P V is still running
             self.k.release(step)
             if j + 1 == count:
@@ -118,7 +126,7 @@ class Block:
             T.copy(self.scores, self.weights)
 
         self.steps[0] += count
-        self.softmax.rescale(self.acc)
+        self.softmax.rescale_moved(self.acc)
         self.issue_values(self.steps[0] - 1)
         T.wait_wgmma(0)
         self.v.release(self.steps[0] - 1)
@@ -137,7 +145,7 @@ class Block:
 
     @no_type_check
     def issue_scores(self, n, step):
-        q, k = self.q.tile(n), self.k.tile(step)
+        q, k = self.q_held if self.tile.holds_q else self.q.tile(n), self.k.tile(step)
         return T.wgmma_gemm(q, k, self.scores, transpose_B=True, policy=ROWS, clear_accum=True)
 
     @T.inline
@@ -209,14 +217,17 @@ def build(tile: Tiling, dtype: torch.dtype, capped: bool) -> Any:
     return pieces.compiled(attention_hopper, capped)
 
 
-def tiling_for(width: int, n_queries: int) -> Tiling:
+def tiling_for(width: int, n_queries: int, masked: bool = True) -> Tiling:
     if width > 128:
         return Tiling(128, 48, 256)  # the most keys that fit beside 64 KB each of Q and O
     if width > 64:
-        return Tiling(128, 128, 128)
+        return Tiling(128, 128, 128, turns=True)
     # Products this short need a third warpgroup to cover the softmax, unless its tall tiles would
     # hang far over the end and the diagonal.
-    return Tiling(192 if n_queries > 1024 else 128, 128, 64, stages=3, q_stages=2)
+    overhang = -n_queries % 192
+    if n_queries > 1024 or (not masked and overhang <= n_queries // 8):
+        return Tiling(192, 128, 64, stages=3, q_stages=2, turns=True)
+    return Tiling(128, 128, 64, stages=3, q_stages=2, holds_q=True)
 
 
 def placement(q: Tensor, k: Tensor, tile: Tiling, settings: Settings) -> tuple[int, int, int, int]:
@@ -233,7 +244,8 @@ def prepare(
     q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor, sinks: Tensor | None,
     settings: Settings,
 ) -> launch.Launcher:  # fmt: skip
-    tile, cap = tiling_for(q.shape[3], q.shape[1]), settings.softcap
+    masked = settings.left < k.shape[1] - 1 or settings.right < q.shape[1] - 1
+    tile, cap = tiling_for(q.shape[3], q.shape[1], masked), settings.softcap
     kernel = build(tile, q.dtype, bool(cap))
     scales = (cap or settings.scale) * LOG2E, settings.scale / (cap or 1)
     scalars = int(sinks is not None), *scales, *placement(q, k, tile, settings)

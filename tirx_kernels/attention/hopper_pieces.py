@@ -10,9 +10,10 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx import Buffer, PrimExpr
 
 from tirx_kernels.attention.settings import LOG2E
-from tirx_kernels.tirx_lite import HAND_SYNCHRONISED, Ring, Roles
+from tirx_kernels.tirx_lite import HAND_SYNCHRONISED, WARP, Ring, Roles
 
 LOWEST = -1e30  # for a row's maximum before any key: -inf would give -inf + inf
+SLACK = 3.0  # in base 2: weights stay under 8, and a key that stands out still gets exactly 1
 ROWS = T.GemmWarpPolicy.FullRow  # a warp has whole rows, so their maxima need only shuffles
 
 
@@ -158,6 +159,38 @@ class OnlineSoftmax:
             part[r] = (peak[r] * self.scale + T.log2(total[r])) * (1 / LOG2E)
         self.rescale(acc)
         return part
+
+
+class LazySoftmax(OnlineSoftmax):
+    """A row keeps its peak until a score passes it by SLACK, and so is seldom rescaled.
+
+    Any peak gives the same quotient. The true maximum would only keep the weights under 1.
+    """
+
+    @T.inline
+    def raise_peak(self, scores: Buffer) -> None:
+        peak, highest = self.peak, self.part
+        T.reduce_max(scores, highest, dim=1)
+        for r in T.Parallel(scores.shape[0]):
+            rise = (highest[r] - peak[r]) * self.scale
+            self.shrink[r] = T.Select(rise > SLACK, T.exp2(-rise), 1.0)
+            peak[r] = T.Select(rise > SLACK, highest[r], peak[r])
+
+    @T.inline
+    @no_type_check
+    def rescale_moved(self, acc):
+        """Written for each of the four lanes that share a row, so that one branch skips it all."""
+        rows, width = acc.shape
+        owners = T.Fragment((rows, 4), forward_fn=_owner_of_quarter)
+        for r, lane in T.Parallel(rows, 4, loop_layout=owners):
+            if self.shrink[r] != 1:
+                for j in T.unroll(width // 4):
+                    acc[r, j // 2 * 8 + lane * 2 + j % 2] *= self.shrink[r]
+
+
+def _owner_of_quarter(row: PrimExpr, lane: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
+    """In wgmma's layout: the thread, and which of its two rows this is."""
+    return row // 16 * WARP + row % 8 * 4 + lane, row % 16 // 8
 
 
 class QueryTiles:

@@ -10,6 +10,7 @@ from tirx_kernels.tirx_lite.ring import Ring
 from tirx_kernels.tirx_lite.roles import HAND_SYNCHRONISED, WARP, WARPGROUP, Roles
 from tirx_kernels.tirx_lite.scheduler import TileScheduler, place_in_bands
 from tirx_kernels.tirx_lite.threads import PER_THREAD, per_thread
+from tirx_kernels.tirx_lite.turns import Turns
 
 __all__ = [
     "HAND_SYNCHRONISED",
@@ -22,6 +23,7 @@ __all__ = [
     "Ring",
     "Roles",
     "TileScheduler",
+    "Turns",
     "per_thread",
     "place_in_bands",
 ]

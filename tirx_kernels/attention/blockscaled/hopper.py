@@ -17,11 +17,11 @@ from tirx_kernels.attention import hopper as dense
 from tirx_kernels.attention import hopper_pieces as pieces
 from tirx_kernels.attention.blockscaled import widening
 from tirx_kernels.attention.blockscaled.widening import CAP_SCALE, N_FACTORS, SCALE, V_SCALE
-from tirx_kernels.attention.hopper_pieces import Band, OnlineSoftmax, QueryTiles
+from tirx_kernels.attention.hopper_pieces import Band, LazySoftmax, QueryTiles
 from tirx_kernels.attention.settings import Settings
 
 
-class ScaledSoftmax(OnlineSoftmax):
+class ScaledSoftmax(LazySoftmax):
     """Its result is multiplied by `v_scale`."""
 
     def __init__(self, rows: int, scale: Any, v_scale: Any) -> None:

@@ -14,6 +14,7 @@ a NumPy scalar where all threads agree, and an array with one entry per thread w
                  cp.async with a thread's own addresses
     warp_mma     the matrix instruction on registers that a kernel fills by hand
     scheduling   barriers and asynchronous operations
+    staggered    barriers that differ between the warpgroups of a role
     roles        the order in which the roles of a block run
     statements   control flow, which ties the rest together
 

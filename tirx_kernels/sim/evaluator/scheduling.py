@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tirx_kernels.sim.errors import DivergentBarrier, OutOfBounds, PipelineHazard
-from tirx_kernels.sim.evaluator import complaints
+from tirx_kernels.sim.evaluator import complaints, staggered
 from tirx_kernels.sim.evaluator.expressions import expression
 from tirx_kernels.sim.evaluator.state import (
     WARP,
@@ -95,6 +95,7 @@ class Barrier:
 
 
 def finish_block(block: Block) -> None:
+    staggered.require_released(block)
     for pending in block.pending:
         if pending.queue == "tma.store":
             pending.finish()
@@ -180,6 +181,13 @@ def sync_block(lanes: Lanes) -> None:
     block.timeline.reach(lanes, 0)
 
 
+def _numbered(block: Block, number: int, count: int) -> Barrier:
+    fresh = Barrier(f"barrier {number}", None, count)
+    barrier: Barrier = block.named_barriers.setdefault(number, fresh)
+    barrier.count = count
+    return barrier
+
+
 def sync_threads(call: Node, scope: Scope) -> Statement:
     """`T.sync_threads`, plain or on a numbered barrier, and `T.named_barrier_arrive`."""
     waits = operation(call) == "tvm_storage_sync"
@@ -191,10 +199,15 @@ def sync_threads(call: Node, scope: Scope) -> Statement:
 
     def run(lanes: Lanes) -> Steps:
         block = lanes.block
-        given = [int(lanes.uniform(operand(lanes), "a barrier")) for operand in operands]
-        number, count = given + [0, block.threads][len(given) :]
-        barrier = block.named_barriers.setdefault(number, Barrier(f"barrier {number}", None, count))
-        barrier.count, phase = count, barrier.phase
+        numbers, *counts = (operand(lanes) for operand in operands)
+        count = int(lanes.uniform(counts[0], "a barrier's count")) if counts else block.threads
+        named = np.unique(numbers[lanes.mask] if numbers.ndim else numbers).tolist()
+        barriers = {number: _numbered(block, number, count) for number in named}
+        if len(barriers) > 1:
+            staggered.meet(lanes, numbers, barriers, waits)
+            return
+        (barrier,) = barriers.values()
+        phase = barrier.phase
         barrier.arrive(lanes)
         event = block.timeline.begin_wait(lanes, barrier.group) if waits else None
         yield None

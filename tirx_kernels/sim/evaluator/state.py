@@ -100,6 +100,7 @@ class Block:
         self.mbarriers: list[Any] = []
         self.suspicion = ""  # something that is allowed, and may explain a later fault
         self.named_barriers: dict[int, Any] = {}
+        self.held: list[tuple[Lanes, Any, int, str]] = []  # who, at which barrier, phase and line
         self.order = Order(self.threads)
         self.timeline = Timeline(self.threads, None if self.record.blocks else self.record.events)
         self.choose_role = roles.chooser(self.record.seed + self.record.blocks)
