@@ -989,11 +989,11 @@ viz.ladder(rungs, "4096 tokens, 8 of 64 experts, H = 1024, F = 512", peer="sorte
 #
 # - One tile's stores then overlap the next one's loads, which counts when a tile has only $F/64 = 8$ steps.
 # - A persistent block needs no spare programs and no search, either. Its tiles only move forward, so it walks along the experts as it goes, in `walk.py`.
-# - The price is that TMA cannot scatter, so the results stay sorted, and the last kernel *gathers* each token's $k$ rows. The first product stays in Triton for the same reason: Hopper's TMA cannot gather.
+# - The price is that TMA cannot scatter, so the results stay sorted, and the last kernel *gathers* each token's $k$ rows. Nor can Hopper's TMA gather, so in the first product, `kernels/hopper.py`, it brings only the weights, and `cp.async` brings the tokens.
 #
 # ### Tiles as tall as the groups
 #
-# The host does not know the counts, but it knows their mean, $P/E$. From that, `tilings.py` chooses tiles of 16, 64 or 128 rows. And where an expert's last tile is nearly empty, the first product takes a branch with a lower tile, which wins back some of the padding.
+# The host does not know the counts, but it knows their mean, $P/E$. From that, `tilings.py` chooses tiles of 16, 64 or 128 rows. Lower tiles waste less on padding, and taller ones read an expert's weights less often.
 #
 # ### A backward pass
 #

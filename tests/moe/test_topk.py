@@ -103,7 +103,7 @@ def test_groups_of_groups():
     x = torch.randn(1, 3000, device=DEVICE).mul(2).round()
     values, indices = x.new_empty(1, 5), int32([[0] * 5])
     with contextlib.nullcontext() if x.is_cuda else sim.simulate():
-        topk_block.prepare(x, 5, (16, 8))(x, None, values, indices)
+        topk_block.prepare(x, 5, (16, 8), chained=True)(x, None, values, indices)
     torch.testing.assert_close((values, indices), reference.topk(x, 5))
 
 

@@ -201,6 +201,7 @@ MOE_GATHER_SWIGLU = Operator(
     tests=(
         half((70, 64, 192, 2, 2), "hot"),
         half((9, 37, 64, 3, 2), "stray", views=True, nvfp4=True),
+        half((140, 72, 64, 2, 2), "stray", sms=2),
         half((0, 64, 192, 2, 2)),
         half((300, 512, 192, 16, 4), "skewed", nvfp4=True, gpu_only=True),
         half((515, 512, 256, 16, 4), "stray", gpu_only=True),

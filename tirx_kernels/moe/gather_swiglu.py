@@ -18,7 +18,7 @@ def moe_gather_swiglu(
 
     `x` [M, H] and `w` [E, 2I, H] are bf16 or fp16; the rows of `w` alternate between up and gate in
     runs of 64, up first. `tokens` [R] and `ends` [E] are as in a `Plan` aligned to 128. Rows
-    outside the groups are not written. With `quant="nvfp4"` the result is `quant_nvfp4`'s codes
+    outside the groups may hold anything. With `quant="nvfp4"` the result is `quant_nvfp4`'s codes
     and linear scales, made from the fp32 values. There is no gradient.
     """
     launch.check_tensor("x", x, 2, arguments.HALVES)
@@ -55,9 +55,11 @@ def _run(
 ) -> list[Tensor]:
     launch.supported_target("moe_gather_swiglu", "x", x)
     results = _allocate(x, w, tokens, ends, nvfp4)
-    y, y_scales = results[0], results[1] if nvfp4 else None
     plan = tokens.contiguous(), ends.contiguous()  # a few bytes a row, and a Plan's are already
-    dispatch.experts(x, w, None, *plan, y, y_scales, global_scale, gating="runs", rows=ALIGN)
+    if nvfp4:
+        dispatch.experts(x, w, None, *plan, *results, global_scale, gating="runs", rows=ALIGN)
+    else:
+        dispatch.gather_swiglu(x, w, *plan, *results, gating="runs")
     return results
 
 

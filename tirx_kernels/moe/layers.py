@@ -117,9 +117,10 @@ def _both_products(
     rows, tokens, ends = run_plan(ids, experts, height)
     # FP8 codes are made from fp32: rounding twice would move some of them.
     h = x.new_empty((tokens.shape[0], inner), dtype=torch.float32 if fp8 else x.dtype)
-    dispatch.experts(x, w1, w1_scales, tokens, ends, h, None, None, gating="halves", rows=height)
     if height == tilings.ALIGN:
+        dispatch.gather_swiglu(x, w1, tokens, ends, h, gating="halves")
         return rows, gemm.grouped_gemm(h, w2, ends=ends)
+    dispatch.experts(x, w1, w1_scales, tokens, ends, h, None, None, gating="halves", rows=height)
     z = x.new_empty((tokens.shape[0], hidden))
     dispatch.experts(h, w2, w2_scales, None, ends, z, None, None, gating="none", rows=height)
     return rows, z

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tirx_kernels.gemm.grouped.layouts import tma_reaches
 from tirx_kernels.toolchain import Architecture
 
 ALIGN = 128  # what `grouped_gemm` asks of a plan
@@ -45,6 +46,17 @@ def is_aligned(*matrices: Tensor) -> bool:
 def is_narrow(rows: int, x: Tensor, w1: Tensor, w2: Tensor) -> bool:
     """Whether one program can do both products of an FP8 expert."""
     return rows == NARROW.rows and 0 < w2.shape[2] <= FP8_BLOCK and is_aligned(x, w1, w2)
+
+
+def suits_hopper(x: Tensor, w: Tensor, y: Tensor, arch: Architecture) -> bool:
+    """Whether `kernels/hopper.py` can take a 16-bit first product. It counts vectors in 32 bits."""
+    return (
+        arch.capability == 90
+        and all(each.numel() and tma_reaches(each) for each in (x[None], w, y[None]))
+        and x.shape[1] % 8 == 0
+        and len(x) * max(x.stride(0), x.shape[1]) < 2**33
+        and max(len(y), *w.shape) < 2**29
+    )
 
 
 def height(pairs: int, experts: int, fp8: bool) -> int:

@@ -1,7 +1,7 @@
 """Top-k by one program to a row, which holds all the candidates in registers.
 
-It searches for the k-th largest key by bisection: a step is one comparison for each key and one
-sum, and touches no memory.
+It searches for the k-th largest key by cutting a range in three: a step is two comparisons for each
+key and one sum, and touches no memory. The sum's barriers are its cost, and two counts share them.
 
 A long row is first cut into groups of neighbours. The k largest entries lie in the k groups with
 the largest maxima, so one pass by the whole card and two small selections do. For 512 of 32768 in
@@ -16,10 +16,11 @@ from torch import Tensor
 
 from tirx_kernels import launch
 from tirx_kernels.launch import ceil_div
+from tirx_kernels.moe.kernels.chain import await_previous
 from tirx_kernels.moe.topk_keys import ABSENT, from_keys, length_of, list_winners, load_keys
 from tirx_kernels.moe.topk_tilings import WARPS, block_for
 
-MAXIMA_BLOCK = 4096  # entries that a program reduces: all its loads are in flight at once
+MAXIMA_BLOCK = 2048  # entries that a program reduces: all its loads are in flight at once
 
 
 @triton.jit
@@ -31,12 +32,15 @@ def _threshold(keys, k, BINADE: tl.constexpr):
     step = tl.full((), BINADE, tl.uint32)
     above = 0
     while low < high:  # k or more keys reach `low`, and `above` of them exceed `high`
-        step = tl.minimum(2 * step, (high - low) // 2)
-        probe = high - step
-        count = tl.sum((keys >= probe).to(tl.int32), 0)
-        low = tl.where(count >= k, probe, low)
-        high = tl.where(count > k, high, probe - 1)  # a count of exactly k ends the search
-        above = tl.where(count < k, count, above)
+        step = tl.minimum(2 * step, (high - low) // 3)
+        upper = high - step
+        lower = tl.maximum(upper - step, low + 1)
+        both = tl.sum(tl.where(keys >= upper, 0x10001, (keys >= lower).to(tl.int32)), 0)
+        few, more = both >> 16, both & 0xFFFF  # keys that reach `upper`, and `lower`
+        low = tl.where(few >= k, upper, tl.where(more >= k, lower, low))
+        # A count of exactly k ends the search.
+        high = tl.where(few > k, high, tl.where((few == k) | (more > k), upper - 1, lower - 1))
+        above = tl.where(few >= k, above, tl.where(more >= k, few, more))
     return low, k - above
 
 
@@ -44,9 +48,10 @@ def _threshold(keys, k, BINADE: tl.constexpr):
 @no_type_check
 def topk_select(
     x, lengths, groups, top_values, top_indices, k, width, row_stride, col_stride,
-    GROUP: tl.constexpr, BLOCK: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Select from a whole row, or from those of its groups that `groups` [rows, k] lists."""
+    await_previous(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     length = length_of(lengths, row, width)
     x, top_indices = x + row * row_stride, top_indices + row * k
@@ -81,9 +86,10 @@ def topk_select(
 @no_type_check
 def topk_maxima(
     x, lengths, maxima, pieces, n_groups, width, row_stride, col_stride,
-    GROUP: tl.constexpr, BLOCK: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A group past the row's end gets -inf. It comes last, so it also loses every tie."""
+    await_previous(CHAINED)
     row, piece = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces
     group = piece * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
     cols = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
@@ -94,7 +100,7 @@ def topk_maxima(
     tl.store(maxima + row * n_groups + group, largest, group < n_groups)
 
 
-def prepare(x: Tensor, k: int, group_sizes: tuple[int, ...]) -> launch.Launcher:
+def prepare(x: Tensor, k: int, group_sizes: tuple[int, ...], chained: bool) -> launch.Launcher:
     """The launcher takes `x`, `lengths`, and the values and indices to fill.
 
     Selecting the best groups is a top-k too, which may use the next size of group in its turn.
@@ -102,17 +108,20 @@ def prepare(x: Tensor, k: int, group_sizes: tuple[int, ...]) -> launch.Launcher:
     (rows, width), group = x.shape, group_sizes[0] if group_sizes else 1
     block = block_for(k * group if group_sizes else width)
     select = launch.triton_launcher(
-        topk_select, (rows,), k, width, *x.stride(), group, block, num_warps=WARPS[block]
-    )
+        topk_select, (rows,), k, width, *x.stride(), group, block, chained,
+        num_warps=WARPS[block], launch_pdl=chained,
+    )  # fmt: skip
     if not group_sizes:
         return lambda x, lengths, values, indices: select(x, lengths, None, values, indices)
 
     n_groups = ceil_div(width, 16 * group) * 16  # rows of whole vectors
     pieces = ceil_div(width, MAXIMA_BLOCK)
     find_maxima = launch.triton_launcher(
-        topk_maxima, (rows * pieces,), pieces, n_groups, width, *x.stride(), group, MAXIMA_BLOCK
-    )
-    select_groups = prepare(x.new_empty((rows, n_groups), device="meta"), k, group_sizes[1:])
+        topk_maxima, (rows * pieces,), pieces, n_groups, width, *x.stride(), group, MAXIMA_BLOCK,
+        chained, launch_pdl=chained,
+    )  # fmt: skip
+    like = x.new_empty((rows, n_groups), device="meta")
+    select_groups = prepare(like, k, group_sizes[1:], chained)
 
     def by_groups(x: Tensor, lengths: Tensor | None, values: Tensor, indices: Tensor) -> None:
         maxima, groups = x.new_empty((rows, n_groups)), indices.new_empty((rows, k))

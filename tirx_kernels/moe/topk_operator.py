@@ -96,13 +96,14 @@ def _select(
     x: Tensor, lengths: Tensor | None, values: Tensor | None, indices: Tensor, *, sort: bool
 ) -> launch.Launcher:
     from tirx_kernels.moe import topk_block, topk_radix, topk_sort
+    from tirx_kernels.moe.kernels.chain import can_chain
 
     (rows, width), k = x.shape, indices.shape[1]
     if rows == 0 or width == 0 or k == 0:
         return lambda *tensors: None
-    sizes = group_sizes(width, k)
-    select = topk_radix.prepare(x, k) if sizes is None else topk_block.prepare(x, k, sizes)
-    return topk_sort.prepare(rows, k, select) if sort and k > 1 else select
+    sizes, chained = group_sizes(width, k), can_chain(x)
+    select = topk_radix.prepare(x, k) if sizes is None else topk_block.prepare(x, k, sizes, chained)
+    return topk_sort.prepare(rows, k, select, chained) if sort and k > 1 else select
 
 
 @launch.prepared

@@ -5,6 +5,7 @@ Within a short run it compares itself with all the others. Sorted runs are then 
 where a binary search in the other run finds that number.
 """
 
+import functools
 from typing import no_type_check
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from tirx_kernels import launch
 from tirx_kernels.launch import ceil_div
+from tirx_kernels.moe.kernels.chain import await_previous
 from tirx_kernels.moe.topk_keys import to_keys
 
 # By the length of a run: the entries that a program places, and its warps.
@@ -24,8 +26,10 @@ MERGE_BLOCK = 128  # one search to a thread
 @triton.jit(do_not_specialize=["pieces", "k"])
 @no_type_check
 def topk_sort_runs(
-    values, indices, new_values, new_indices, pieces, k, RUN: tl.constexpr, BLOCK: tl.constexpr
-):
+    values, indices, new_values, new_indices, pieces, k,
+    RUN: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    await_previous(CHAINED)
     start = (tl.program_id(0) // pieces).to(tl.int64) * k
     first = tl.program_id(0) % pieces * BLOCK
     slots, run_start = first + tl.arange(0, BLOCK), first // RUN * RUN
@@ -43,8 +47,10 @@ def topk_sort_runs(
 @triton.jit(do_not_specialize=["pieces", "k", "log_run"])
 @no_type_check
 def topk_merge_runs(
-    values, indices, new_values, new_indices, pieces, k, log_run, BLOCK: tl.constexpr
-):
+    values, indices, new_values, new_indices, pieces, k, log_run,
+    BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    await_previous(CHAINED)
     start = (tl.program_id(0) // pieces).to(tl.int64) * k
     slots = tl.program_id(0) % pieces * BLOCK + tl.arange(0, BLOCK)
     own = tl.load(values + start + slots, slots < k)
@@ -64,19 +70,18 @@ def topk_merge_runs(
     tl.store(new_indices + places, index, slots < k)
 
 
-def prepare(rows: int, k: int, select: launch.Launcher) -> launch.Launcher:
+def prepare(rows: int, k: int, select: launch.Launcher, chained: bool) -> launch.Launcher:
     """Make a launcher that sorts of one that selects."""
     run = min((run for run in RUNS if run >= k), default=max(RUNS))
     block, warps = RUNS[run]
     pieces = ceil_div(k, block)
+    launcher = functools.partial(launch.triton_launcher, launch_pdl=chained)
     passes = [
-        launch.triton_launcher(
-            topk_sort_runs, (rows * pieces,), pieces, k, run, block, num_warps=warps
-        )
+        launcher(topk_sort_runs, (rows * pieces,), pieces, k, run, block, chained, num_warps=warps)
     ]
     pieces = ceil_div(k, MERGE_BLOCK)
     passes += [
-        launch.triton_launcher(topk_merge_runs, (rows * pieces,), pieces, k, log_run, MERGE_BLOCK)
+        launcher(topk_merge_runs, (rows * pieces,), pieces, k, log_run, MERGE_BLOCK, chained)
         for log_run in range(run.bit_length() - 1, (k - 1).bit_length())
     ]
 

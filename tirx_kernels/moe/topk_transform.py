@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tirx_kernels import launch
+from tirx_kernels.moe.kernels.chain import await_previous, can_chain
 from tirx_kernels.moe.topk_keys import length_of
 
 BLOCK = 256
@@ -16,9 +17,10 @@ BLOCK = 256
 @no_type_check
 def topk_transform(
     indices, lengths, offsets, page_table, row_to_batch, pieces, k, width,
-    batches, table_width, batch_stride, col_stride, BLOCK: tl.constexpr,
+    batches, table_width, batch_stride, col_stride, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """Works in place. Either `offsets` or `page_table` is None."""
+    await_previous(CHAINED)
     row = (tl.program_id(0) // pieces).to(tl.int64)
     slots = tl.program_id(0) % pieces * BLOCK + tl.arange(0, BLOCK)
     chosen = slots < tl.minimum(k, length_of(lengths, row, width))
@@ -39,4 +41,8 @@ def prepare(indices: Tensor, page_table: Tensor | None, width: int) -> launch.La
     rows, k = indices.shape
     pieces = launch.ceil_div(k, BLOCK)
     table = (0, 0, 0, 1) if page_table is None else (*page_table.shape, *page_table.stride())
-    return launch.triton_launcher(topk_transform, (rows * pieces,), pieces, k, width, *table, BLOCK)
+    chained = can_chain(indices)
+    return launch.triton_launcher(
+        topk_transform, (rows * pieces,), pieces, k, width, *table, BLOCK, chained,
+        launch_pdl=chained,
+    )  # fmt: skip

@@ -285,6 +285,8 @@ def _interpreting(builder: Builder) -> Iterator[None]:
             patch.multiple(tl.tensor, **methods),
             patch.multiple(tl.constexpr, create=True, **operators),
             patch.object(cuda, "globaltimer", _globaltimer),
+            # Here a launch begins only when the one before it has ended.
+            patch.multiple(cuda, gdc_wait=lambda: None, gdc_launch_dependents=lambda: None),
             patch.dict(vars(libdevice), stubs),
         ):
             stack.enter_context(patched)

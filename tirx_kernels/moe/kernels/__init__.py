@@ -1,1 +1,1 @@
-"""The Triton kernels of the mixture-of-experts operators."""
+"""The kernels of the mixture-of-experts operators."""

@@ -12,8 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from tirx_kernels import launch
+from tirx_kernels.moe.kernels.chain import await_previous, can_chain
 
 TILE = 1024  # elements of a program: 16 bytes of bf16 for each of 128 threads
+PERMUTE_TILE = 2 * TILE  # its threads have one load each to wait for, where `combine`'s have K
 
 
 @triton.jit
@@ -26,10 +28,12 @@ def _own_tile(width, ROWS: tl.constexpr, COLS: tl.constexpr):
 
 @triton.jit
 @no_type_check
-def _gather(x, strides, height, width, rows, cols):
-    """In fp32, with zeros for rows that do not exist."""
+def _gather(x, strides, height, width, rows, cols, ONCE: tl.constexpr = False):
+    """In fp32, with zeros for rows that do not exist. What is read `ONCE` leaves L2 first."""
     ptrs = x + rows.to(tl.int64) * strides[0] + tl.cast(cols, tl.int64) * strides[1]
-    return tl.load(ptrs, (rows >= 0) & (rows < height) & (cols < width), 0.0).to(tl.float32)
+    exists = (rows >= 0) & (rows < height) & (cols < width)
+    EVICT: tl.constexpr = "evict_first" if ONCE else ""
+    return tl.load(ptrs, exists, 0.0, eviction_policy=EVICT).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["M", "R"])
@@ -58,14 +62,15 @@ def permute(
 @no_type_check
 def combine(
     z, rows, weights, y, M, R, width, strides, weights_strides, scale,
-    K: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    CHAINED: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """y[token] = scale · Σ_j weights[token, j] · z[rows[token, j]], in the order of j."""
+    await_previous(CHAINED)
     token, cols = _own_tile(width, ROWS, COLS)
     total = tl.zeros((ROWS, COLS), tl.float32)
     for j in tl.static_range(K):  # unrolled, so that all K loads are in flight together
         row = tl.load(rows + token * K + j, token < M, -1)
-        values = _gather(z, strides, R, width, row, cols)
+        values = _gather(z, strides, R, width, row, cols, ONCE=True)
         if weights is not None:
             values *= tl.where(row >= 0, _gather(weights, weights_strides, M, K, token, j), 0.0)
         total += values
@@ -90,27 +95,33 @@ def weights_gradient(
 
 
 def _launcher(
-    kernel: object, shape: Sequence[int], rows: Tensor, z: Tensor, *scalars: object
-) -> launch.Launcher:
+    kernel: object, shape: Sequence[int], rows: Tensor, z: Tensor, *scalars: object,
+    tile: int = TILE, **options: int,
+) -> launch.Launcher:  # fmt: skip
     """Cover `shape` with tiles. Narrow rows share a program. `z` is in the plan's order."""
-    cols = min(triton.next_power_of_2(max(z.shape[1], 16)), TILE)
-    programs = launch.ceil_div(shape[0], TILE // cols) * launch.ceil_div(shape[1], cols)
+    cols = min(triton.next_power_of_2(max(z.shape[1], 16)), tile)
+    programs = launch.ceil_div(shape[0], tile // cols) * launch.ceil_div(shape[1], cols)
     m, k = rows.shape
-    return launch.triton_launcher(kernel, (programs,), m, *z.shape, *scalars, k, TILE // cols, cols)
+    return launch.triton_launcher(
+        kernel, (programs,), m, *z.shape, *scalars, k, tile // cols, cols, **options
+    )
 
 
 def prepare_permute(
     x: Tensor, tokens: Tensor, rows: Tensor, weights: Tensor | None, y: Tensor
 ) -> launch.Launcher:
     strides = None if weights is None else weights.stride()
-    return _launcher(permute, y.shape, rows, y, x.stride(), strides)
+    return _launcher(permute, y.shape, rows, y, x.stride(), strides, tile=PERMUTE_TILE)
 
 
 def prepare_combine(
     z: Tensor, rows: Tensor, weights: Tensor | None, y: Tensor, scale: float
 ) -> launch.Launcher:
     strides = None if weights is None else weights.stride()
-    return _launcher(combine, y.shape, rows, z, z.stride(), strides, scale)
+    chained = can_chain(z)
+    return _launcher(
+        combine, y.shape, rows, z, z.stride(), strides, scale, chained, launch_pdl=chained
+    )
 
 
 def prepare_gradient(z: Tensor, rows: Tensor, dy: Tensor, dweights: Tensor) -> launch.Launcher:
