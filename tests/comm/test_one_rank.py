@@ -72,7 +72,7 @@ def test_the_layer_decodes_its_weights_only_if_every_expert_has_a_tile_of_rows()
         assert y.dtype == torch.float16
         return sum("dequant" in record.name for record in records)
 
-    assert (decodings(IDS), decodings(IDS * 0 - IDS)) == (4, 0)
+    assert (decodings(IDS), decodings(IDS * 0 - IDS)) == (3, 0)
 
 
 def test_the_layers_peer_computes_the_same():

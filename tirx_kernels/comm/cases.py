@@ -167,6 +167,7 @@ OPERATORS = (
         noise=flipped_codes, rounds_operands=True, reads_back=True,
         tests=(
             layer(9, 64, 32, 3, 2, "peer", 0.7),
+            layer(130, 96, 160, 2, 2, "peer", 0.7, sms=2),
             layer(1, 32, 32, 2, 1, "collectives", None),
             layer(0, 32, 32, 2, 1, "collectives", None),
             layer(3, 1024, 768, 32, 4, "peer", 1.5, gpu_only=True),

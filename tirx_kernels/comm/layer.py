@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tirx_kernels import launch
-from tirx_kernels.comm import dispatch
+from tirx_kernels.comm import dispatch, streams
 from tirx_kernels.comm.calls import TIMEOUT, Call, Group
 from tirx_kernels.comm.experts import (
     Dispatched,
@@ -18,12 +18,14 @@ from tirx_kernels.comm.experts import (
 from tirx_kernels.gemm import grouped_gemm
 from tirx_kernels.moe import Plan, combine, make_plan
 from tirx_kernels.moe.arguments import check_beside, check_experts
-from tirx_kernels.moe.tilings import ALIGN
+from tirx_kernels.moe.tilings import ALIGN, suits_hopper
 from tirx_kernels.quant import dequant_mx, quant_mx
 from tirx_kernels.quant.reference import E4M3, MX_BLOCK
 
 CODES = (torch.uint8, torch.float4_e2m1fn_x2)
 UE8M0 = (torch.uint8, torch.float8_e8m0fnu)
+
+Operand = list[Tensor]  # codes and their scales, or the values in bf16, which holds them exactly
 
 
 def mega_moe(
@@ -53,48 +55,68 @@ def mega_moe(
         if clamp is not None and not clamp > 0:
             raise ValueError(f"clamp must be above 0, got {clamp}")
     dtype = torch.bfloat16 if x.dtype == E4M3 else x.dtype
-    codes, scales = quant_mx(x) if x_scales is None else (x, x_scales.view(torch.uint8))
-    came = ep_dispatch(
-        codes, ids, len(w1) * call.team.size, weights=weights, scales=scales,
-        group=group, transport=transport, timeout=timeout,
-    )  # fmt: skip
-    if counts is not None:
-        ids = came.ids.flatten()  # -1 for other ranks' experts
-        counts.index_add_(0, ids.clamp(min=0), (ids >= 0).int())
-    with launch.running_on(x):
-        y = _experts(came, (w1, w1_scales), (w2, w2_scales), float(clamp or math.inf), dtype)
-    return ep_combine(y, came.handle)[0]
+    # Once there is a tile of rows for each expert, decoding the weights once for all tiles pays.
+    # A rank gets about as many pairs as it sends, so it can start on that while they travel.
+    early = ids.numel() >= ALIGN * len(w1)
+    with launch.running_on(x), streams.fork(x.device if early else None) as urgently:
+        first = [dequant_mx(w1, w1_scales)] if early else [w1, w1_scales]
+        with urgently():
+            codes, scales = quant_mx(x) if x_scales is None else (x, x_scales.view(torch.uint8))
+            came = ep_dispatch(
+                codes, ids, len(w1) * call.team.size, weights=weights, scales=scales,
+                group=group, transport=transport, timeout=timeout,
+            )  # fmt: skip
+            plan, row_weights = _sort(came, len(w1))
+        if counts is not None:
+            ids = came.ids.flatten()  # -1 for other ranks' experts
+            counts.index_add_(0, ids.clamp(min=0), (ids >= 0).int())
+        if len(plan.tokens):
+            widen = early or launch.ceil_div(len(plan.tokens), ALIGN) >= len(w1)
+            h = _first_half(came, first, plan, row_weights, float(clamp or math.inf), widen)
+            del first  # so that the workspace holds one decoded matrix at a time
+            y = combine(_product(h, _operand([w2, w2_scales], widen), plan, dtype), plan)
+        else:
+            y = came.x.new_zeros(came.x.shape, dtype=dtype)
+        return ep_combine(y, came.handle)[0]
 
 
-def _experts(
-    came: Dispatched, first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor], limit: float,
-    dtype: torch.dtype,
-) -> Tensor:  # fmt: skip
-    """For each row that came, the sum over its experts on this rank."""
-    assert came.scales is not None and came.weights is not None
-    rows, tokens, ends = make_plan(came.ids, len(first[0]))
+def _sort(came: Dispatched, experts: int) -> tuple[Plan, Tensor]:
+    """The plan of the pairs that are this rank's, and the weight of each of its rows."""
+    assert came.weights is not None
+    rows, tokens, ends = make_plan(came.ids, experts)
     tokens = tokens[: int(ends[-1])]  # most pairs are other ranks', and need no rows here
-    if not len(tokens):
-        return came.x.new_zeros(came.x.shape, dtype=dtype)
     weights = came.weights.new_zeros(len(tokens) + 1)  # the last takes what row -1 is given
     weights[rows] = came.weights
+    return Plan(rows, tokens, ends), weights
 
-    # Once there is a tile of rows for each expert, decoding the weights once for all tiles pays.
-    widen = launch.ceil_div(len(tokens), ALIGN) >= len(ends)
 
-    def operand(codes: Tensor, scales: Tensor) -> list[Tensor]:
-        return [dequant_mx(codes, scales)] if widen else [codes, scales]  # exact in bf16
+def _operand(parts: Operand, widen: bool) -> Operand:
+    return [dequant_mx(*parts)] if widen and len(parts) > 1 else parts
 
-    def product(a: list[Tensor], w: tuple[Tensor, Tensor], to: torch.dtype) -> Tensor:
-        b = operand(*w)
-        scales = {} if widen else {"a_scales": a[1], "b_scales": b[1]}
-        return grouped_gemm(a[0], b[0], ends=ends, out_dtype=to, **scales)
 
-    x = [dispatch.gathered(each, tokens) for each in operand(came.x, came.scales)]
-    gate_up = product(x, first, torch.float32)  # rounding it first would move some of h's codes
-    h = gate_up.new_empty((len(tokens), gate_up.shape[1] // 2))
+def _product(a: Operand, b: Operand, plan: Plan, dtype: torch.dtype) -> Tensor:
+    scales = {"a_scales": a[1], "b_scales": b[1]} if len(a) > 1 else {}
+    return grouped_gemm(a[0], b[0], ends=plan.ends, out_dtype=dtype, **scales)
+
+
+def _first_half(
+    came: Dispatched, w: Operand, plan: Plan, weights: Tensor, limit: float, widen: bool
+) -> Operand:
+    """Each row's activations, in mxfp8."""
+    assert came.scales is not None
+    x, w = _operand([came.x, came.scales], widen), _operand(w, widen)
+    shape = len(plan.tokens), w[0].shape[1] // 2
+    if widen and suits_hopper(
+        x[0], w[0], x[0].new_empty(shape, device="meta"), launch.target(w[0])
+    ):
+        h = x[0].new_empty(shape)
+        dispatch.multiply_and_activate(*x, *w, plan.tokens, plan.ends, h, weights, limit=limit)
+        return [h]
+    x = [dispatch.gathered(each, plan.tokens) for each in x]
+    gate_up = _product(x, w, plan, torch.float32)  # rounding it first would move some of h's codes
+    h = gate_up.new_empty(shape)
     dispatch.activate(gate_up, weights, h, limit=limit)
-    return combine(product(operand(*quant_mx(h)), second, dtype), Plan(rows, tokens, ends))
+    return _operand(list(quant_mx(h)), widen)
 
 
 def _check_activations(x: Tensor, scales: Tensor | None) -> None:

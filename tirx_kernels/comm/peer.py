@@ -12,17 +12,13 @@ import torch
 from torch import Tensor
 
 from tirx_kernels.comm import dispatch
+from tirx_kernels.comm.streams import second_stream
 from tirx_kernels.comm.team import RankMissing, Team
 from tirx_kernels.comm.windows import Window, Windows
 from tirx_kernels.gemm import gemm
 
 # The GEMM spins while it waits, so it must leave these to the kernels that its peers wait for.
 SENDING_SMS = 4
-
-
-@functools.cache
-def _second_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)
 
 
 class PeerMemory:
@@ -37,7 +33,6 @@ class PeerMemory:
         windows = self.open(total, like)
         own, c = windows[self.rank], a.new_empty((total, len(w)))
         (gathered,) = own.matrices(total, like)
-        dispatch.put(a, None, gathered, own.flags(), first=first)
         # A rank multiplies its own rows and then the next rank's, so the one before comes first.
         with self._beside():
             for step in range(1, self.size):
@@ -45,7 +40,7 @@ class PeerMemory:
                 (target,) = peer.matrices(total, like)
                 dispatch.put(a, None, target, peer.flags(), first=first, sms=SENDING_SMS)
         dispatch.gated_multiply(
-            gathered, w.T, c, own.flags(), own.late,
+            gathered, a, w.T, c, own.flags(), own.late,
             first=first, spare=SENDING_SMS * (self.size > 1), nanoseconds=self.nanoseconds,
         )  # fmt: skip
         self.own = own
@@ -87,7 +82,7 @@ class PeerMemory:
         if self.size == 1 or self.own is None:
             return
         if self.device.type == "cuda":
-            torch.cuda.current_stream().wait_stream(_second_stream(self.device))
+            torch.cuda.current_stream().wait_stream(second_stream(self.device))
         if self.own.late.item():
             raise RankMissing(
                 f"rank {self.rank} waited {self.timeout:g} s for data from a rank that began this "
@@ -110,7 +105,7 @@ class PeerMemory:
         if self.device.type != "cuda":
             yield
             return
-        stream = _second_stream(self.device)
+        stream = second_stream(self.device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             yield
