@@ -68,6 +68,19 @@ def test_what_tma_cannot_address_takes_the_portable_kernel(arch, change, kernel)
     assert_close(o, dense.attention(q.double(), k[:64].double(), k[:64].double()))
 
 
+def test_asking_for_determinism_avoids_atomics():
+    q, k, v = operands(128, 128, device="cpu")
+    arguments = q, q, k, v, q, torch.zeros(1, 128), ids([[[0]]], "cpu")
+    for deterministic, last in ((False, "attention_round_dq"), (True, "block_sparse_dq")):
+        torch.use_deterministic_algorithms(deterministic)
+        try:
+            with sim.simulate("sm_90a") as records:
+                block_sparse_attention_bwd(*arguments, block=128)
+        finally:
+            torch.use_deterministic_algorithms(False)
+        assert records[-1].launch.name == last
+
+
 def test_an_empty_list_gives_zeros_and_no_gradient():
     q, k, v = operands(128, 64)
     lists = {"indices": ids([[[-1], [0]]]), "counts": ids([[1, 0]])}

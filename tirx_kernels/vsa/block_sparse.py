@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tirx_kernels.attention.arguments import check_beside
-from tirx_kernels.attention.operator import batched, compact
+from tirx_kernels.attention.operator import batched, compact, must_repeat
 from tirx_kernels.attention.registration import allocate_gradients, register_with_backward
 from tirx_kernels.vsa import arguments, dispatch
 
@@ -38,7 +38,9 @@ def block_sparse_attention_bwd(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Return (dq, dk, dv) from `do`, the gradient of block-sparse attention's output.
 
-    `o` and `lse` are what the forward pass returned. Autograd calls this by itself.
+    `o` and `lse` are what the forward pass returned. Autograd calls this by itself. On Hopper,
+    with blocks of 128, dq is summed by atomics unless `torch.use_deterministic_algorithms(True)`
+    is set.
     """
     arguments.check_operands(q, k, v)
     arguments.check_lists(q, k, indices, counts, block_lens, block)
@@ -65,7 +67,7 @@ def _run(*args: Any) -> tuple[Tensor, Tensor]:
 def _run_bwd(*args: Any) -> tuple[Tensor, ...]:
     gradients = allocate_gradients(*args)
     tensors = *batched(*args[:5]), *compact(*args[5:10]), *batched(*gradients)
-    dispatch.backward(*tensors, block=args[10], scale=args[11])
+    dispatch.backward(*tensors, block=args[10], scale=args[11], deterministic=must_repeat())
     return gradients
 
 

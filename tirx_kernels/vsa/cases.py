@@ -199,9 +199,11 @@ OPERATORS = (
         reference=reference.block_sparse_attention_bwd,
         noise=backward_noise,
         rounds_operands=True,
+        repeatable=False,
         peers={"FlexAttention": Staged(peers.stage_backward)},
         tests=(
             *(problem.backward() for problem in BOTH_WAYS),
+            Problem(150, 300, 128, 3, width=40, dtype="fp16", ragged=True).backward(),
             *(problem.backward(gpu_only=True) for problem in LARGE),
         ),
         drawn=lambda rng: drawn(rng).backward(),

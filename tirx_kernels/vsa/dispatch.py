@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tirx_kernels import launch
 from tirx_kernels.attention.dispatch import HOPPER_MAX_SCALE, STATS_ROWS, aligned
+from tirx_kernels.attention.tilings import padded_width
 from tirx_kernels.launch import ceil_div
 from tirx_kernels.vsa.tilings import plan
 
@@ -20,13 +21,12 @@ def _new_lists(indices: Tensor) -> tuple[Tensor, Tensor]:
     return indices.new_empty(indices.shape), indices.new_empty((*indices.shape[:2], 2))
 
 
-def _suits_hopper(q: Tensor, k: Tensor, v: Tensor, block: int, scale: float) -> bool:
+def _suits_hopper(q: Tensor, *others: Tensor, scale: float) -> bool:
     return (
         launch.target(q).capability == 90
-        and k.shape[1] >= block
         and 0 < scale <= HOPPER_MAX_SCALE
-        and aligned(q, k, v)
-        and all(x.stride(axis) or x.shape[axis] == 1 for x in (q, k, v) for axis in (1, 2))
+        and aligned(q, *others)
+        and all(x.stride(axis) or x.shape[axis] == 1 for x in (q, *others) for axis in (1, 2))
     )
 
 
@@ -46,7 +46,7 @@ def forward(
 
         return no_keys
     tidy = lists.prepare(indices, k.shape[1], block)
-    if _suits_hopper(q, k, v, block, scale):
+    if k.shape[1] >= block and _suits_hopper(q, k, v, scale=scale):
         from tirx_kernels.vsa import hopper
 
         attend = hopper.prepare(q, k, v, o, block, scale)
@@ -68,7 +68,7 @@ def forward(
 def backward(
     do: Tensor, q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor, dlse: Tensor | None,
     indices: Tensor, counts: Tensor | None, block_lens: Tensor | None,
-    dq: Tensor, dk: Tensor, dv: Tensor, *, block: int, scale: float,
+    dq: Tensor, dk: Tensor, dv: Tensor, *, block: int, scale: float, deterministic: bool,
 ) -> launch.Launcher:  # fmt: skip
     from tirx_kernels.attention import inversion, row_passes
     from tirx_kernels.vsa import backward, lists
@@ -87,18 +87,30 @@ def backward(
     tidy = lists.prepare(indices, k.shape[1], block)
     invert = inversion.prepare(heads, q_blocks, topk, k_blocks)
     write_dq, write_dkv = backward.prepare(do, q, k, v, dq, dk, padded, topk, block, scale, tiles)
+    adds_dq, sum_shape = False, (1, heads, padded, padded_width(q.shape[3]))
+    if _suits_hopper(q, k, v, do, scale=scale):
+        from tirx_kernels.vsa import hopper_bwd
+
+        adds_dq = block == 128 and block_lens is None and not deterministic
+        write_dkv = hopper_bwd.prepare(do, q, k, v, dk, block, scale, adds_dq)
+    round_dq = row_passes.prepare_dq(dq, padded, scale)
 
     def run(
         do: Tensor, q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor, dlse: Tensor | None,
         indices: Tensor, counts: Tensor | None, block_lens: Tensor | None,
         dq: Tensor, dk: Tensor, dv: Tensor,
     ) -> None:  # fmt: skip
-        stats, (chosen, ends) = lse.new_empty((heads, 2, padded)), _new_lists(indices)
+        stats, (chosen, ends) = lse.new_empty((1, heads, 2, padded)), _new_lists(indices)
         starts, readers = indices.new_empty((heads, k_blocks + 1)), torch.empty_like(chosen)
-        write_stats(do, o, lse, dlse, None, stats, None, None)
+        dq_sum = lse.new_empty(sum_shape) if adds_dq else None
+        write_stats(do, o, lse, dlse, None, stats, None, dq_sum)
         tidy(indices, counts, block_lens, chosen, ends)
         invert(chosen, torch.arange(q_blocks, dtype=torch.int32, device=q.device), starts, readers)
-        write_dkv(do, q, k, v, stats, starts, readers, block_lens, dk, dv)
-        write_dq(do, q, k, v, stats, chosen, ends, block_lens, dq)
+        if adds_dq:
+            write_dkv(do, q, k, v, stats, starts, readers, None, dk, dv, dq_sum)
+            round_dq(dq_sum, dq)
+        else:
+            write_dkv(do, q, k, v, stats, starts, readers, block_lens, dk, dv)
+            write_dq(do, q, k, v, stats, chosen, ends, block_lens, dq)
 
     return run
