@@ -89,6 +89,12 @@ def test_prefill_reads_a_block_once_for_each_item_of_its_readers(monkeypatch):
     assert needed < prefill.bytes_read < 1.01 * needed
 
 
+def test_tokens_cut_into_runs_give_the_same_result(monkeypatch):
+    monkeypatch.setattr("tirx_kernels.msa.tilings.runs", lambda *_: 3)
+    arguments = call(43, [0, 1], keys=256)
+    assert_like_dense(msa_attention(**arguments, return_lse=True), arguments, range(256))
+
+
 def zeros(*shape, dtype=torch.bfloat16):
     return torch.zeros(shape, dtype=dtype)
 

@@ -23,6 +23,9 @@ CACHED = [700, 1, 300], [3000, 129, 300]
 
 ATTENTION_TESTS = (
     PACKED.attention(),
+    Problem("prefill, 16 heads", [40, 0, 9], [150, 9, 3], 2, (16, 1), ragged=True).attention(),
+    Problem("prefill, 8 heads, paged", [35], [300], 2, (16, 2), paged=True, ragged=True)
+    .attention(options={"causal": False}),
     Problem("prefill, nvfp4", [17], [140], 2, (6, 2), "bf16", "nvfp4", paged=True, ragged=True)
     .attention(options=COOLED),
     Problem("prefill, e4m3, not causal", [20], [130], 2, q_type="e4m3", kv_type="e4m3")
@@ -37,6 +40,7 @@ ATTENTION_TESTS = (
     NO_TOKENS.attention(),
     NO_KEYS.attention(),
     BATCH.attention(gpu_only=True),
+    Problem("prefill, in runs", [8300], [8300], 16, (16, 1)).attention(gpu_only=True),
     Problem("prefill, captured", [200, 70], [300, 70]).attention(thorough=True, gpu_only=True),
     Problem("prefill, long paged e4m3", *CACHED, 8, (8, 2), "bf16", "e4m3", paged=True, ragged=True)
     .attention(gpu_only=True),

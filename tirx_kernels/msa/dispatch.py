@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tirx_kernels import launch
-from tirx_kernels.attention.dispatch import aligned
+from tirx_kernels.attention.dispatch import HOPPER_MAX_SCALE, aligned
 from tirx_kernels.msa import tilings
 from tirx_kernels.msa.tilings import BLOCK
 from tirx_kernels.toolchain import Architecture
@@ -42,15 +42,24 @@ def _by_token(
     return run
 
 
+def _suits_hopper(q: Tensor, k: Tensor, v: Tensor, scale: float, arch: Architecture) -> bool:
+    """TMA gathers a token's heads as one box, which must fill whole groups of 8 swizzled rows."""
+    return (
+        arch.capability == 90
+        and q.dtype == k.dtype == torch.bfloat16
+        and q.shape[2] // k.shape[2] % 8 == 0
+        and 0 < scale <= HOPPER_MAX_SCALE
+        and aligned(q, k, v)
+        and all(x.stride(axis) or x.shape[axis] == 1 for x in (q, k, v) for axis in range(3))
+    )
+
+
 def _by_block(
-    q2k: Tensor, o: Tensor, problem: tuple[object, ...], tile: tilings.Tiling, sequences: int,
-    k_length: int, rows: int,
-) -> launch.Launcher:  # fmt: skip
-    from tirx_kernels.msa import merge, prefill, schedule_kernel
+    q2k: Tensor, o: Tensor, schedule: launch.Launcher, write_parts: launch.Launcher, rows: int
+) -> launch.Launcher:
+    from tirx_kernels.msa import merge
 
     kv_heads, tokens, topk = q2k.shape
-    schedule = schedule_kernel.prepare(q2k, sequences, k_length, rows, local=False)
-    write_parts = prefill.prepare(q2k, problem, o.shape[1] // kv_heads, rows, tile)
     merge_parts = merge.prepare(topk, tokens * o.shape[1])
     narrow, slots = o.dtype == torch.bfloat16, (topk, *o.shape[:2])
 
@@ -78,10 +87,11 @@ def attend(
 ) -> launch.Launcher:  # fmt: skip
     """`others` are seqused, the scales and factors, and the three results."""
     from tirx_kernels.attention.addressing import strides
+    from tirx_kernels.msa import prefill, schedule_kernel
     from tirx_kernels.quant.formats import has_e4m3
 
     arch, o = launch.supported_target("msa_attention", "q", q), others[-3]
-    (kv_heads, tokens, _), sequences, paged = q2k.shape, len(cu_q) - 1, page_table is not None
+    (kv_heads, tokens, topk), sequences, paged = q2k.shape, len(cu_q) - 1, page_table is not None
     k_length = k.shape[1] if page_table is None else page_table.shape[1] * BLOCK
     coolness = None if temperature is None else 1 / temperature
     problem = (
@@ -92,5 +102,16 @@ def attend(
         tile = tilings.decode_tiling(aligned(q, k, v), paged, arch)
         return _by_token(q2k, o, problem, tile, arch)
     rows = k_length // BLOCK * sequences if paged else k_length // BLOCK + sequences
-    tile = tilings.prefill_tiling(aligned(q, k, v), arch)
-    return _by_block(q2k, o, problem, tile, sequences, k_length, rows)
+    group = q.shape[2] // kv_heads
+    runs = tilings.runs(tokens, topk, group, rows)
+    schedule = schedule_kernel.prepare(q2k, sequences, k_length, rows, local=False, runs=runs)
+    rows *= runs
+    plain = temperature is None and all(x is None for x in others[1:-3])
+    if plain and _suits_hopper(q, k, v, scale, arch):
+        from tirx_kernels.msa import hopper
+
+        write_parts = hopper.prepare(q, k, v, q2k, sequences, k_length, rows, right, scale)
+    else:
+        tile = tilings.prefill_tiling(aligned(q, k, v), arch)
+        write_parts = prefill.prepare(q2k, problem, group, rows, tile)
+    return _by_block(q2k, o, schedule, write_parts, rows)

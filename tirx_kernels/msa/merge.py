@@ -45,7 +45,7 @@ def msa_merge(
 
     acc, places = tl.zeros((ROWS, WIDTH), tl.float32), rows
     share = tl.where(total == 0, 0.0, 1 / total)
-    for _ in range(TOPK):
+    for _ in tl.static_range(TOPK):  # unrolled, so that several slots' loads are in flight
         logs = tl.load(part_lse + places, real, other=-INF)
         weight, used = tl.exp(logs - peak) * share, logs != -INF
         if part_units is not None:

@@ -16,10 +16,10 @@ from torch import Tensor
 from tirx_kernels import launch
 from tirx_kernels.attention import online_softmax
 from tirx_kernels.attention.online_softmax import INF
-from tirx_kernels.attention.sequences import find_tile, span
 from tirx_kernels.msa import partials
-from tirx_kernels.msa.cache import BLOCK, WIDTH, load_keys, load_queries, locate
-from tirx_kernels.msa.sequences import find_sequence, key_span, last_key
+from tirx_kernels.msa.cache import BLOCK, WIDTH, load_keys, load_queries
+from tirx_kernels.msa.items import find_keys, find_pairs
+from tirx_kernels.msa.sequences import last_key
 from tirx_kernels.msa.tilings import ITEM_ROWS, Tiling
 
 DYNAMIC = ("sequences", "T", "Lk", "pages", "Hkv", "right")  # a new value must not cost a compile
@@ -35,23 +35,17 @@ def msa_prefill(
     GROUP: tl.constexpr, TOPK: tl.constexpr, ITEM: tl.constexpr, BLOCK_M: tl.constexpr,
 ):  # fmt: skip
     """A program takes up to ITEM pairs of one row of the schedule. `part_o` is [TOPK, T, Hq, D]."""
-    # Rows are as uneven as packed sequences, and are cut into items as those are into tiles.
-    kv_head, item = tl.program_id(0) // items, tl.program_id(0) % items
-    row_ptr += kv_head.to(tl.int64) * (R + 1)
-    _, row, _, first, _ = find_tile(item, row_ptr, R, T * TOPK, 1, items, True, ITEM)
-    count = tl.minimum(tl.load(row_ptr + row + 1) - first, ITEM)
+    kv_head, first, count = find_pairs(row_ptr, R, items, T * TOPK, ITEM)
     if count <= 0:
         return
-    entries += kv_head.to(tl.int64) * T * TOPK + first
+    plane = kv_head.to(tl.int64) * T * TOPK
+    entries += plane + first
     pair = tl.load(entries)  # any of the row's names its sequence and its block
-    block = tl.load(q2k + kv_head.to(tl.int64) * T * TOPK + pair)
-    sequence = find_sequence(cu_q, sequences, pair // TOPK)
-    q_start, q_length = span(cu_q, sequence, T, True)
-    k_start, k_length = key_span(cu_k, seqused, sequence, Lk)
-
-    page, key = locate(page_table, sequence, block, k_start, Lk, pages)
+    page, key, length, q_end = find_keys(
+        q2k + plane, pair, cu_q, cu_k, page_table, seqused, sequences, T, Lk, pages, TOPK
+    )
     within = tl.arange(0, BLOCK)
-    live = block * BLOCK + within < k_length
+    live = within < length
     k_tile = load_keys(k, k_scales, k_strides, page, key, kv_head, live, Hkv, PAGED, NATIVE)
     v_tile = load_keys(v, v_scales, v_strides, page, key, kv_head, live, Hkv, PAGED, NATIVE)
     WIDE: tl.constexpr = tl.float16 if q.dtype.element_ty == tl.float16 else tl.bfloat16
@@ -66,7 +60,7 @@ def msa_prefill(
         tokens, heads = pairs // TOPK, kv_head * GROUP + rows % GROUP
         q_tile = load_queries(q, q_strides, tokens, heads, real, NATIVE)
         scores = online_softmax.logits(tl.dot(q_tile, k_tile.T), scale, None)
-        last = last_key(tokens, q_start + q_length, k_length, right) - block * BLOCK
+        last = last_key(tokens, q_end, length, right)
         scores = tl.where(within[None, :] <= last[:, None], scores, -INF)
         acc, peak, total = online_softmax.start(BLOCK_M, WIDTH)
         acc, peak, total, cooled = partials.update(

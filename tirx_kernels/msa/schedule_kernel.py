@@ -3,6 +3,9 @@
 A block's number is its row of the schedule: block 0 of every sequence comes first, then block 1 of
 those that have one, and so on. Under a causal mask early blocks have the most readers, so this
 order starts the longest rows first.
+
+Prefill may cut the tokens into `runs`, each with rows of its own. The programs that run together
+then gather the same queries, and find them in L2.
 """
 
 from typing import no_type_check
@@ -21,9 +24,9 @@ from tirx_kernels.msa.sequences import find_sequence, key_span
 PAIRS = tl.constexpr(1024)  # of a program
 
 
-@triton.jit(do_not_specialize=["sequences", "T", "Lk", "topk"])
+@triton.jit(do_not_specialize=["sequences", "T", "Lk", "topk", "run", "R"])
 @no_type_check
-def msa_rows(q2k, cu_q, cu_k, seqused, rows, positions, sequences, T, Lk, topk):
+def msa_rows(q2k, cu_q, cu_k, seqused, rows, positions, sequences, T, Lk, topk, run, R):
     """Writes each pair's row or -1, and each token's position in its sequence."""
     tiles = tl.cdiv(T * topk, PAIRS)
     head = (tl.program_id(0) // tiles).to(tl.int64)
@@ -36,7 +39,7 @@ def msa_rows(q2k, cu_q, cu_k, seqused, rows, positions, sequences, T, Lk, topk):
     real = (tokens >= q_start) & (tokens < q_start + q_length)
     real &= (blocks >= 0) & (blocks < tl.cdiv(k_length, BLOCK))
 
-    row = tl.zeros((PAIRS,), tl.int32)
+    row = tokens // run * R
     for other in range(sequences):  # count its blocks that come before
         _start, length = key_span(cu_k, seqused, other, Lk)
         row += tl.minimum(tl.cdiv(length, BLOCK), blocks + (sequence > other).to(tl.int32))
@@ -46,15 +49,18 @@ def msa_rows(q2k, cu_q, cu_k, seqused, rows, positions, sequences, T, Lk, topk):
         tl.store(positions + tokens, tokens - q_start, once)
 
 
-def prepare(q2k: Tensor, sequences: int, k_length: int, rows: int, local: bool) -> launch.Launcher:
+def prepare(
+    q2k: Tensor, sequences: int, k_length: int, rows: int, local: bool, runs: int = 1
+) -> launch.Launcher:
     """The launcher takes (q2k, cu_q, cu_k, seqused, row_ptr, entries), all contiguous.
 
     An entry is a pair's number, or with `local` its token's position in the sequence.
     """
     heads, tokens, topk = q2k.shape
     grid = (heads * ceil_div(tokens * topk, PAIRS.value),)
-    find_rows = launch.triton_launcher(msa_rows, grid, sequences, tokens, k_length, topk)
-    invert = inversion.prepare(heads, tokens, topk, rows)
+    sizes = sequences, tokens, k_length, topk, ceil_div(tokens, runs), rows
+    find_rows = launch.triton_launcher(msa_rows, grid, *sizes)
+    invert = inversion.prepare(heads, tokens, topk, runs * rows)
 
     def run(
         q2k: Tensor, cu_q: Tensor, cu_k: Tensor | None, seqused: Tensor | None,

@@ -10,6 +10,7 @@ WIDTH = 128  # the head size
 MAX_GROUP = 16  # query heads to a KV head: the rows of one mma
 DECODE_TOKENS = 16  # up to so many a sequence, too few share a block to make a tile
 ITEM_ROWS = 4096  # of a prefill program: enough to forget the time that K and V took to load
+RUN_ROWS = 64 * 1024  # of queries that prefill works on together: 16 MB, which stay in L2
 DECODE_BYTES = 72 * 1024  # of shared memory: two steps of K and V, the queries and the scores
 WAVES = 4  # of decode programs, so that the last, partial one matters little
 MIN_SLOTS = 2  # a split with fewer blocks spends its time on filling the pipeline
@@ -24,6 +25,12 @@ class Tiling:
 
 def decodes(tokens: int, sequences: int) -> bool:
     return tokens <= DECODE_TOKENS * sequences
+
+
+def runs(tokens: int, topk: int, group: int, rows: int) -> int:
+    """Into how many runs prefill cuts the tokens: never so many that most items would be short."""
+    items = tokens * topk * group // ITEM_ROWS
+    return max(1, min(tokens * group // RUN_ROWS, items // max(rows, 1)))
 
 
 def prefill_tiling(aligned: bool, arch: Architecture) -> Tiling:
