@@ -1,7 +1,7 @@
 """Dense attention among the cubes' means, which also keeps its scores for the selection.
 
-There are 4096 times fewer scores than among tokens, so they can afford fp32 products. They need
-them: the means of many cubes lie closer together than bf16 can tell.
+The means of many cubes lie closer together than bf16 can tell, so the scores need nearly all of
+fp32's digits. Three tf32 products give them, in a third of the time that fp32 instructions take.
 """
 
 from typing import no_type_check
@@ -16,8 +16,8 @@ from tirx_kernels.attention.online_softmax import INF
 from tirx_kernels.attention.tilings import padded_width
 from tirx_kernels.launch import ceil_div
 
-ROWS, KEYS = 16, 64  # short tiles, since a few hundred cubes must fill the card
-DEPTH = tl.constexpr(32)  # features at a time: an fp32 product holds its operands in registers
+ROWS, KEYS = 64, 64  # one wgmma's rows
+DEPTH = tl.constexpr(32)  # features at a time: the operands are split in registers
 TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
@@ -44,7 +44,7 @@ def vsa_coarse(
             part = feature + tl.arange(0, DEPTH)[None, :]
             q_tile = tl.load(q + rows * step + part, (rows < N) & (part < D), other=0.0)
             k_tile = tl.load(k + keys[:, None] * step + part, live[:, None] & (part < D), other=0.0)
-            products = tl.dot(q_tile, k_tile.T, products, input_precision="ieee")
+            products = tl.dot(q_tile, k_tile.T, products, input_precision="tf32x3")
         scores = tl.where(live[None, :], online_softmax.logits(products, scale, None), -INF)
         tl.store(all_scores + keys[None, :], scores, (rows < N) & live[None, :])
         v_tile = tl.load(v + keys[:, None] * step + cols, live[:, None] & (cols < D), other=0.0)

@@ -90,8 +90,9 @@ def prepare(
     programs, sizes = (length // tilings.CUBE * heads,), (*grid, heads, width, padded_width(width))
     outward = map(strides, (cubes, o if gate is None else gate, o))
     return (
+        # The means are summed across warps through shared memory, which more warps would saturate.
         launch.triton_launcher(
-            vsa_to_cubes, programs, *map(strides, (q, k, v, cubes)), *sizes, num_warps=8
+            vsa_to_cubes, programs, *map(strides, (q, k, v, cubes)), *sizes, num_warps=4
         ),
         launch.triton_launcher(vsa_from_cubes, programs, *outward, *sizes, num_warps=8),
     )
