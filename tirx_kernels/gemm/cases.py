@@ -82,6 +82,7 @@ TESTS = (
     # fp32.
     case(130, 132, 20, "fp32", sms=2),
     case(132, 136, 12, "fp32", "col col", sms=2),
+    case(132, 136, 11, "fp32", "col row", sms=2),
     case(72, 68, 100, "fp32", "row col", thorough=True),
     case(37, 41, 43, "fp32", "misaligned stepped"),
     # Nothing to do, or nothing to add.

@@ -43,16 +43,29 @@ class Slab:
 
     @T.inline
     @no_type_check
-    def fetch(self, start, depth):
-        first_line, first = (start, depth) if self.k_contiguous else (depth, start)
+    def fetch(self, start, depth, ragged=False):
+        """Past M or N it reads the last line or vector again, for sums that are never stored.
+
+        Only a `ragged` slab may begin before K does, so the others need no guards.
+        """
+        rows, cols = self.source.shape
         for vector in T.unroll(self.vectors):
             line, offset = self._place(vector)
-            row, col = first_line + line, first + offset
+            if self.k_contiguous:
+                self._load(vector, T.min(start + line, rows - 1), depth + offset, ragged)
+            else:
+                col = T.min((start + offset) // VECTOR, cols // VECTOR - 1) * VECTOR
+                self._load(vector, depth + line, col, ragged)
+
+    @T.inline
+    @no_type_check
+    def _load(self, vector, row, col, ragged):
+        if ragged:
             for v in T.vectorized(VECTOR):
                 self.held[vector, v] = 0
-            if row < self.source.shape[0] and col < self.source.shape[1]:
-                for v in T.vectorized(VECTOR):
-                    self.held[vector, v] = self.source[row, col + v]
+        if not ragged or (col if self.k_contiguous else row) >= 0:
+            for v in T.vectorized(VECTOR):
+                self.held[vector, v] = self.source[row, col + v]
 
     @T.inline
     @no_type_check
@@ -81,6 +94,7 @@ def build(tile: Tiling, transpose_a: bool, transpose_b: bool, device: torch.devi
     """A transposed operand is stored [K, M] or [N, K]. Each device gets a build of its own."""
     M, N, K, lda, ldb, ldc = T.dynamic("M, N, K, lda, ldb, ldc")
     warp_m, warp_n = LANE_ROWS * MICRO_M, LANE_COLS * MICRO_N
+    unit = 1 if transpose_a and not transpose_b else VECTOR  # K is a multiple of this
 
     @T.prim_func
     @no_type_check
@@ -88,6 +102,7 @@ def build(tile: Tiling, transpose_a: bool, transpose_b: bool, device: torch.devi
         A: T.StridedTensor((K, M) if transpose_a else (M, K), (lda, 1), "float32"),
         B: T.StridedTensor((N, K) if transpose_b else (K, N), (ldb, 1), "float32"),
         C: T.StridedTensor((M, N), (ldc, 1), "float32"),
+        one: T.float32,
     ):
         T.assume(lda % VECTOR == 0)
         T.assume(ldb % VECTOR == 0)
@@ -106,28 +121,34 @@ def build(tile: Tiling, transpose_a: bool, transpose_b: bool, device: torch.devi
             col = warp % (tile.n // warp_n) * warp_n + lane % LANE_COLS * VECTOR
 
             T.clear(acc)
-            a.fetch(row0, 0)
-            b.fetch(col0, 0)
-            for step in T.serial(T.ceildiv(K, tile.k)):
+            steps = T.ceildiv(K, tile.k)
+            origin = (K // unit - steps * (tile.k // unit)) * unit  # the last slab ends with K
+            a.fetch(row0, origin, ragged=True)
+            b.fetch(col0, origin, ragged=True)
+            for step in T.serial(steps):
                 a.deposit(step % 2)
                 b.deposit(step % 2)
                 T.sync_threads()  # one barrier a step: the other half is what the slow warps read
-                a.fetch(row0, (step + 1) * tile.k)
-                b.fetch(col0, (step + 1) * tile.k)
+                if step + 1 < steps:
+                    a.fetch(row0, origin + (step + 1) * tile.k)
+                    b.fetch(col0, origin + (step + 1) * tile.k)
                 for k in T.unroll(tile.k):
                     a.read(a_values, step % 2, k, row, LANE_ROWS)
                     b.read(b_values, step % 2, k, col, LANE_COLS)
                     for i in T.unroll(MICRO_M):
-                        for j in T.unroll(MICRO_N):
+                        for place in T.unroll(MICRO_N):  # to and fro: each FMA reuses an operand
+                            j = T.Select(i % 2 == 0, place, MICRO_N - 1 - place)
                             acc[i, j] += a_values[i] * b_values[j]
 
+            # A 16-byte store takes four registers in a row. Were those the sums themselves, ptxas
+            # could not keep each out of its factors' register bank. Multiplying by `one` frees it.
             for i in T.unroll(MICRO_M):
                 for group in T.unroll(MICRO_N // VECTOR):
                     c_row = row0 + row + i // VECTOR * LANE_ROWS * VECTOR + i % VECTOR
                     c_col = col0 + col + group * LANE_COLS * VECTOR
                     if c_row < M and c_col < N:
                         for v in T.vectorized(VECTOR):
-                            C[c_row, c_col + v] = acc[i, group * VECTOR + v]
+                            C[c_row, c_col + v] = acc[i, group * VECTOR + v] * one
 
     return tilelang.compile(
         gemm_microtiles,
@@ -143,4 +164,4 @@ def prepare(
 ) -> launch.Launcher:
     transpose_a, transpose_b = orders[0] == "col", orders[1] == "col"
     kernel = build(plan.tiling, transpose_a, transpose_b, a.device)
-    return lambda a, b, c: kernel(a.T if transpose_a else a, b.T if transpose_b else b, c)
+    return lambda a, b, c: kernel(a.T if transpose_a else a, b.T if transpose_b else b, c, 1.0)
