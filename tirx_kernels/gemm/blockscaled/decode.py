@@ -1,4 +1,4 @@
-"""Codes to bf16 in a TileLang thread's registers, two values to an instruction.
+"""Codes to 16 bits in a TileLang thread's registers, two values to an instruction.
 
 A code times its scale has at most six significant bits, so bf16 holds it exactly.
 
@@ -17,6 +17,7 @@ from tirx_kernels.gemm.blockscaled.operands import MXFP4, MXFP8, NVFP4, Format
 GROUP = 8  # elements decoded together: a word of nibbles in, a 16-byte vector out
 VECTOR = 4  # words in the widest load
 BOTH_HALVES = 0x00010001
+EACH_BYTE = 0x01010101
 TWO_TO_126 = (127 + 126) << 7  # in bf16
 
 
@@ -80,3 +81,35 @@ class Decoder:
             self.wide[4 * half : 4 * half + 4] = T.cast(codes, "float32x4")
         for i in T.unroll(GROUP):
             self.woven[i] = self.wide[i // 2 + i % 2 * 4]
+
+
+class HalfDecoder:
+    """Leaves eight nvfp4 values in `values`, as fp16 and `SHORTFALL` times too small.
+
+    They are exact, since the least is fp16's least subnormal. A code fits the upper byte of an
+    fp16, so four are placed at once, and one instruction converts a run's two scales.
+    """
+
+    SHORTFALL = 2**14
+
+    def __init__(self) -> None:
+        self.values = T.alloc_local((GROUP,), "float16")
+        self.scales = T.alloc_local((2,), "float16")
+
+    @T.inline
+    @no_type_check
+    def decode(self, word, scale_bytes, block):
+        """`block` says which of the two scale bytes belongs to `word`."""
+        stored = T.reinterpret(T.cast(scale_bytes, "uint16"), "float8_e4m3fnx2")
+        self.scales[0:2] = T.cast(stored, "float16x2")
+        for odd in T.unroll(2):
+            # 18 x has a copy of x in bits 1 to 4, and another in bits 4 to 7 for its sign. They
+            # overlap, which adds the sign to the upper one: taking 1 off keeps that in range.
+            nibbles = word >> 4 * odd & T.uint32(EACH_BYTE * 0x0F)
+            placed = nibbles * T.uint32(18) + T.uint32(EACH_BYTE * 0xF0)
+            for upper in T.unroll(2):
+                codes = placed << 8 * (1 - upper) & T.uint32(BOTH_HALVES * 0x8E00)
+                i = 2 * (2 * upper + odd)
+                self.values[i : i + 2] = T.mul2(
+                    T.reinterpret(codes, "float16x2"), T.Broadcast(self.scales[block], 2)
+                )

@@ -16,8 +16,8 @@ from torch import Tensor
 from tvm.tirx import Buffer, PrimExpr
 
 from tirx_kernels import launch
-from tirx_kernels.gemm.blockscaled.decode import GROUP, VECTOR, Decoder, scale_bits
-from tirx_kernels.gemm.blockscaled.operands import RUN, Format, Problem, ScaleStrides, span
+from tirx_kernels.gemm.blockscaled.decode import GROUP, VECTOR, Decoder, HalfDecoder, scale_bits
+from tirx_kernels.gemm.blockscaled.operands import NVFP4, RUN, Format, Problem, ScaleStrides, span
 from tirx_kernels.gemm.blockscaled.tilings import Plan
 from tirx_kernels.gemm.tilings import Tiling
 from tirx_kernels.tirx_lite import PER_THREAD, WARP
@@ -48,8 +48,8 @@ class Runs:
         shape = layers, self.vectors * VECTOR
         self.words, self.next_words = (T.alloc_local(shape, "uint32") for _ in range(2))
         self.scale_bytes, self.next_bytes = (T.alloc_local((layers,), "uint32") for _ in range(2))
-        self.starts, self.scale_starts = (T.alloc_local((layers,), "int32") for _ in range(2))
-        self.decoder = Decoder(format)
+        self.starts, self.scale_starts = (T.alloc_local((layers,), "uint32") for _ in range(2))
+        self.decoder = HalfDecoder() if format == NVFP4 else Decoder(format)
         self.values = self.decoder.values
 
     @T.inline
@@ -68,8 +68,9 @@ class Runs:
     @no_type_check
     def fetch(self, wanted):
         together = 4 * self.format.block // RUN  # runs whose scales lie side by side
-        run = T.alloc_var("int32", init=T.min(wanted, self.runs - 1))
-        across = run // together * self.strides[4] + run % together
+        run = T.alloc_var("uint32", init=T.min(wanted, self.runs - 1))
+        step = T.cast(self.strides[4], "uint32")
+        across = T.alloc_var("uint32", init=run // together * step + run % together)
         for layer in T.unroll(self.layers):
             for vector in T.unroll(self.vectors):
                 at = self.starts[layer] + run * self.vectors + vector
@@ -89,9 +90,12 @@ class Runs:
     @T.inline
     @no_type_check
     def decode(self, layer, group):
-        byte = self.scale_bytes[layer] >> group * GROUP // self.format.block * 8 & 0xFF
-        scale = T.alloc_var("uint32", init=scale_bits(self.format, T.cast(byte, "uint32")))
-        self.decoder.decode(self.words, layer, group, scale)
+        if self.format == NVFP4:
+            block = group * GROUP // self.format.block
+            self.decoder.decode(self.words[layer, group], self.scale_bytes[layer], block)
+        else:
+            scale = T.alloc_var("uint32", init=scale_bits(self.format, self.scale_bytes[layer]))
+            self.decoder.decode(self.words, layer, group, scale)
 
 
 @functools.cache
@@ -102,6 +106,7 @@ def build(
     M, N, ldd, col_stride = T.dynamic("M, N, ldd, col_stride")
     spans = T.dynamic("a_span, b_span, a_scale_span, b_scale_span")
     layers, threads = tile.n // LAYER, tile.warps * WARP
+    dtype, short = ("float16", "fp16") if a_format == NVFP4 else ("bfloat16", "bf16")
 
     @T.prim_func
     @no_type_check
@@ -124,34 +129,35 @@ def build(
             left = T.alloc_var("int32", init=T.truncdiv(block, tile_rows) * tile.n)
             a = Runs(a_format, A, a_scales, (lda, a_128, a_32, a_1, a_4), runs, 2)
             b = Runs(b_format, B, b_scales, (ldb, b_128, b_32, b_1, b_4), runs, layers)
-            a_values = T.alloc_local((2 * RUN,), "bfloat16")  # as mma wants: the layers in turn
+            a_values = T.alloc_local((2 * RUN,), dtype)  # as mma wants: the layers in turn
             acc = T.alloc_local((layers * 4,), "float32")
             sums = T.alloc_shared((tile.warps, tile.m, tile.n + PADDING), "float32")
             run = T.alloc_var("int32", init=warp * QUAD + lane % QUAD)
+            weight = T.alloc_var("float32", init=T.if_then_else(has_alpha != 0, alpha[0], 1.0))
 
+            T.annotate_min_blocks_per_sm(2)
             T.clear(acc)
             a.aim(top, M)
             b.aim(left, N)
-            a.fetch(run)
             b.fetch(run)
+            a.fetch(run)
             for _ in T.serial(T.ceildiv(runs * RUN, tile.k)):
                 a.take(run)
                 b.take(run)
                 run += tile.k // RUN
-                a.fetch(run)
                 b.fetch(run)
-                for layer in T.unroll(2):
-                    for group in T.unroll(RUN // GROUP):
+                a.fetch(run)
+                for group in T.unroll(RUN // GROUP):
+                    for layer in T.unroll(2):
                         a.decode(layer, group)
                         for i in T.unroll(GROUP // 2):
                             pair = 2 * group * GROUP + 4 * i + 2 * layer
                             a_values[pair : pair + 2] = a.values[2 * i : 2 * i + 2]
-                for layer in T.unroll(layers):
-                    for group in T.unroll(RUN // GROUP):
+                    for layer in T.unroll(layers):
                         b.decode(layer, group)
                         for half in T.unroll(2):
                             T.ptx_mma(
-                                "float32", "m16n8k16", "row", "col", "bf16", "bf16", "fp32",
+                                "float32", "m16n8k16", "row", "col", short, short, "fp32",
                                 a_values.data, (2 * group + half) * 8, b.values.data, half * 4,
                                 acc.data, layer * 4, T.bool(False),
                             )  # fmt: skip
@@ -161,7 +167,6 @@ def build(
                     row, col = half * LAYER + lane // QUAD, layer * LAYER + lane % QUAD * 2
                     for i in T.vectorized(2):
                         sums[warp, row, col + i] = acc[layer * 4 + half * 2 + i]
-            weight = T.alloc_var("float32", init=T.if_then_else(has_alpha != 0, alpha[0], 1.0))
             T.sync_threads()
             for turn in T.unroll(T.ceildiv(tile.m * tile.n, threads)):
                 row, col = (turn * threads + thread) // tile.n, (turn * threads + thread) % tile.n
@@ -189,7 +194,7 @@ def _flat(scales: Tensor, format: Format) -> Tensor:
 
 def prepare(a: Tensor, b: Tensor, d: Tensor, problem: Problem, plan: Plan) -> launch.Launcher:
     kernel = build(plan.tiling, problem.a, problem.b, d.dtype, a.device)
-    factor = problem.alpha * problem.a.shortfall * problem.b.shortfall
+    factor = problem.alpha * (HalfDecoder.SHORTFALL**2 if problem.a == NVFP4 else 1)
     strides = *_strides(a, problem.a_scales, problem.a), *_strides(b, problem.b_scales, problem.b)
 
     def run(
