@@ -25,6 +25,7 @@ FORWARD_ONLY = (
     Problem("kda", 34, gate="bounded", raw=True),
     Problem("gdn", [1, 34], (1, 2), NARROW, gate="softplus", raw=True),
     Problem("gdn", 33, widths=NARROW, gate=-math.inf, state=True),
+    Problem("gdn", 135, (1, 2), batch=2, layout="heads-first", state=True),  # laps Hopper's ring
     Problem("kda", [], widths=NARROW, margin=2),
 )
 LARGE = (  # the first two share the benchmarks' kernels
@@ -33,6 +34,8 @@ LARGE = (  # the first two share the benchmarks' kernels
     Problem("kda", [700, 0, 1, 300], (16, 32), gate="softplus", raw=True, state=True, margin=5),
     Problem("gdn", [300, 31, 500], (16, 32), layout="fused", state=True),
     Problem("gdn2", 500, (16, 16), gate="bounded", raw=True),
+    Problem("gdn2", 200, (24, 24), batch=3, layout="fused", state=True),
+    Problem("gdn", 200, (8, 24), batch=3, dtype="fp16", state=True),
     Problem("gdn", 300, (8, 32), (64, 128), batch=3, dtype="fp16", gate="softplus", raw=True),
     Problem("kda", 300, (24, 24), (64, 64), batch=3, state=True),
     Problem("gdn", 300, (24, 24), (128, 64), batch=3),
@@ -43,6 +46,7 @@ THOROUGH = Problem("gdn", [3, 30], (1, 2), NARROW, state=True)
 
 FORWARD_TESTS = (
     *(problem.forward() for problem in (*BOTH_WAYS, *FORWARD_ONLY)),
+    Problem("gdn2", 33, dtype="fp16", raw=True).forward(sms=1),  # a whole state to a Hopper block
     *(problem.forward(gpu_only=True) for problem in LARGE),
     THOROUGH.forward(autograd=True, thorough=True, gpu_only=True),
 )

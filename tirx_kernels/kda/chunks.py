@@ -19,8 +19,8 @@ from tirx_kernels.kda.settings import CHUNK
 
 C = tl.constexpr(CHUNK)
 # An entry of `decayed` has three tiles [C, K]. See solve.py for these and the next. For a scalar g
-# it has only the first two, not yet decayed, and serves all the value heads that share a q and k.
-QUERIES, KEYS, ERASERS = map(tl.constexpr, range(3))
+# it has only the first two, as plain q and k, and serves all the value heads that share them.
+QUERIES, ERASERS, KEYS = map(tl.constexpr, range(3))
 # An entry of `pairs` has three tiles [C, C]. The backward adds `dpairs`, with the first two.
 SCORES, OVERLAPS, INVERSE = map(tl.constexpr, range(3))
 # An entry of `factors` has five rows [C], and then the whole chunk's decay [K]. The rows hold the

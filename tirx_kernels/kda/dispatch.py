@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from tirx_kernels import launch
+from tirx_kernels.attention.dispatch import aligned
 from tirx_kernels.kda.settings import CHUNK, Inputs, Settings
-from tirx_kernels.kda.tilings import Plan, plan
+from tirx_kernels.kda.tilings import HOPPER_WIDTH, Plan, hopper_scan, plan
 
 FIELDS = len(Inputs._fields)
 
@@ -17,7 +18,26 @@ def _plan(x: Inputs, settings: Settings) -> Plan:
     from tirx_kernels.kda.solve import is_mild
 
     arch = launch.supported_target("the delta rule", "q", x.q)
-    return plan(x.q.shape[3], x.v.shape[3], is_mild(x, settings), arch)
+    grouped = x.g.dim() == 3 and x.v.shape[2] > x.q.shape[2]
+    return plan(x.q.shape[3], x.v.shape[3], is_mild(x, settings), grouped, arch)
+
+
+def _prepare_scanning(x: Inputs, bounds: Tensor | None, settings: Settings) -> launch.Launcher:
+    arch, states = launch.target(x.q), x.v.shape[0] * x.v.shape[2]
+    by_tma = [y for y in (x.v, x.w) if y is not None]
+    if (
+        arch.capability == 90
+        and bounds is None  # TMA would run on into the next sequence
+        and x.q.shape[3] == x.v.shape[3] == HOPPER_WIDTH
+        and states < 2**16  # a grid's later axes
+        and all(y.dtype == x.q.dtype and aligned(y) and 0 not in y.stride() for y in by_tma)
+    ):
+        from tirx_kernels.kda import scan_hopper
+
+        return scan_hopper.prepare(x, settings, hopper_scan(states, arch))
+    from tirx_kernels.kda import scan
+
+    return scan.prepare(x, bounds, settings, _plan(x, settings).scan)
 
 
 def _prepare_solving(
@@ -44,11 +64,11 @@ def _prepare_solving(
 @launch.prepared
 def forward(*tensors: Any, settings: Settings) -> launch.Launcher:
     """Takes the inputs, `bounds`, and the contiguous `o` and `final`. None of them is empty."""
-    from tirx_kernels.kda import chunks, scan
+    from tirx_kernels.kda import chunks
 
     x, (bounds, o, _) = Inputs(*tensors[:FIELDS]), tensors[FIELDS:]
     solve = _prepare_solving(x, bounds, settings)
-    carry = scan.prepare(x, bounds, settings, _plan(x, settings).scan)
+    carry = _prepare_scanning(x, bounds, settings)
     clear = None if bounds is None else chunks.prepare_clearing(o, bounds)
 
     def run(*tensors: Any) -> None:
@@ -63,15 +83,14 @@ def forward(*tensors: Any, settings: Settings) -> launch.Launcher:
 @launch.prepared
 def backward(*tensors: Any, settings: Settings) -> launch.Launcher:
     """Takes the inputs, `bounds`, `do`, `dfinal`, and a contiguous gradient for each input."""
-    from tirx_kernels.kda import chunks, gates_bwd, keys_bwd, scan, scan_bwd, values_bwd
+    from tirx_kernels.kda import chunks, gates_bwd, keys_bwd, scans, values_bwd
 
     x, (bounds, do, dfinal) = Inputs(*tensors[:FIELDS]), tensors[FIELDS:-FIELDS]
     tiles, count = _plan(x, settings), chunks.count_chunks(x.q, bounds)[1]
     (heads, value_width), key_width = x.v.shape[2:], x.q.shape[3]
     entries, gate_width = count * heads, key_width if x.g.dim() == 4 else 1
     solve = _prepare_solving(x, bounds, settings)
-    carry = scan.prepare(x, bounds, settings, tiles.scan)
-    carry_back = scan_bwd.prepare(do, dfinal, x, bounds, tiles.scan)
+    carry = scans.prepare(do, dfinal, x, bounds, settings, tiles.scan)
     to_values = values_bwd.prepare(do, x, bounds, settings, tiles.values)
     to_keys = keys_bwd.prepare(do, x, bounds, settings, tiles.keys)
     to_gates = gates_bwd.prepare(x, bounds, settings) if x.w is None else None
@@ -88,8 +107,10 @@ def backward(*tensors: Any, settings: Settings) -> launch.Launcher:
         dpairs = do.new_empty(entries, 2, CHUNK, CHUNK)
         shares = factors.new_empty(entries, chunks.SHARES.value, CHUNK)
         parts = None if x.A_log is None else factors.new_zeros(count, heads, 2, gate_width)
-        carry(x.v, x.w, x.initial_state, bounds, *solved, None, None, states, updates)
-        carry_back(do, dfinal, bounds, *solved, d.initial_state, dstates, dwritten)
+        carry(
+            x.v, x.w, x.initial_state, do, dfinal, bounds, *solved,
+            states, updates, d.initial_state, dstates, dwritten,
+        )  # fmt: skip
         to_values(
             do, x.v, x.g, x.w, x.A_log, x.dt_bias, bounds, pairs, factors, updates, dwritten,
             d.v, d.w, dpairs, shares,

@@ -29,13 +29,13 @@ from tirx_kernels.kda.tilings import Tiling
 @no_type_check
 def _through_states(
     do, do_strides, batch, rows, real, head, states, dstates, updates, dwritten, entry,
-    K: tl.constexpr, V: tl.constexpr, BLOCK: tl.constexpr,
+    K: tl.constexpr, V: tl.constexpr, BLOCK: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     """dqueries, derasers, dkeys and ddecay."""
     t, channels = tl.arange(0, C)[None, :], tl.arange(0, K)[:, None]
     dqueries, derasers = tl.zeros((K, C), tl.float32), tl.zeros((K, C), tl.float32)
     dkeys, products = tl.zeros((K, C), tl.float32), tl.zeros((K, BLOCK), tl.float32)
-    for value in range(0, V, BLOCK):
+    for value in tl.range(0, V, BLOCK, loop_unroll_factor=UNROLL):
         values = value + tl.arange(0, BLOCK)
         places = values[None, :] * K + channels
         state = tl.load(states + entry * (V * K) + places)
@@ -92,7 +92,7 @@ def delta_keys_bwd(
     do_strides, q_strides, k_strides, g_strides, beta_strides,
     sequences, chunks, length, heads, GROUP: tl.constexpr, scale, lower_bound,
     NORMALIZE: tl.constexpr, LOGITS: tl.constexpr, WIDE_G: tl.constexpr, WIDE_BETA: tl.constexpr,
-    K: tl.constexpr, V: tl.constexpr, BLOCK: tl.constexpr,
+    K: tl.constexpr, V: tl.constexpr, BLOCK: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     """`dparameters` [chunks, heads, 2, K] gets the chunk's shares of dA_log and ddt_bias.
 
@@ -122,7 +122,7 @@ def delta_keys_bwd(
         entry = head.to(tl.int64) * chunks + chunk
         dqueries, derasing, dkeys, dwhole = _through_states(
             do, do_strides, batch, rows, real, head, states, dstates, updates, dwritten, entry,
-            K, V, BLOCK,
+            K, V, BLOCK, UNROLL,
         )  # fmt: skip
         dscores = _load_pairs(dpairs, entry, layout.SCORES)
         doverlaps = _load_pairs(dpairs, entry, layout.OVERLAPS)
@@ -202,5 +202,5 @@ def prepare(
     return launch.triton_launcher(
         delta_keys_bwd, (chunks * sources,), *map(layout.strides, (do, x.q, x.k, x.g, x.beta)),
         *sizes, heads // sources, *settings, x.g.dim() == 4, x.w is not None,
-        width, x.v.shape[3], tiling.block, **tiling.options,
+        width, x.v.shape[3], tiling.block, tiling.unroll, **tiling.options,
     )  # fmt: skip

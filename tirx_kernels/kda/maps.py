@@ -20,6 +20,14 @@ def exp(x):
 
 @triton.jit
 @no_type_check
+def sigmoid(x):
+    """For gates in each channel. It has half of `tl.sigmoid`'s instructions, and no division."""
+    root = tl.rsqrt(1 + exp(-x))
+    return root * root
+
+
+@triton.jit
+@no_type_check
 def inverse_norm(x):
     """Of each row of a tile."""
     return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + EPSILON)
@@ -65,7 +73,7 @@ def log_decay(raw, A_log, dt_bias, head, channels, lower_bound):
     g = raw
     if A_log is not None:
         rate, step = _rate_and_step(raw, A_log, dt_bias, head, channels)
-        g = -rate * softplus(step) if lower_bound is None else lower_bound * tl.sigmoid(rate * step)
+        g = -rate * softplus(step) if lower_bound is None else lower_bound * sigmoid(rate * step)
     return g
 
 

@@ -59,12 +59,20 @@ def load_decayed(decayed, factors, entry, shared, WIDE_G: tl.constexpr, K: tl.co
     else:
         t = tl.arange(0, C)[None, :]
         queries = load_tile(decayed, 2 * shared + layout.QUERIES, K)
-        erasers = load_tile(decayed, 2 * shared + layout.KEYS, K)
+        erasers = load_tile(decayed, 2 * shared + layout.ERASERS, K)
         keys = erasers
         since = tl.load(factor_row(factors, entry, layout.SINCE, K) + t)
         erased = since * tl.load(factor_row(factors, entry, layout.BETA, K) + t)
         until = tl.load(factor_row(factors, entry, layout.UNTIL, K) + t)
     return queries, erasers, keys, since, erased, until
+
+
+@triton.jit
+@no_type_check
+def load_whole(factors, entry, WIDE_G: tl.constexpr, K: tl.constexpr):
+    """The decay through a whole chunk. A scalar one takes a thread one load, and a row sixteen."""
+    channels = tl.arange(0, K)[None, :] if WIDE_G else 0
+    return tl.load(factor_row(factors, entry, layout.WHOLE, K) + channels)
 
 
 @triton.jit(do_not_specialize=layout.DYNAMIC)
@@ -107,7 +115,7 @@ def delta_scan(
             out = tl.dot(u.to(dtype), load_tile(pairs, 3 * entry + layout.SCORES, C).T, out)
             tokens = tl.cast(batch, tl.int64) * length + rows
             put(o + (tokens * heads + head) * V + values, out, rows < stop)
-        state *= tl.load(factor_row(factors, entry, layout.WHOLE, K) + channels)
+        state *= load_whole(factors, entry, WIDE_G, K)
         state = tl.dot((u * until).to(dtype), keys, state)
     if final is not None:
         tl.store(

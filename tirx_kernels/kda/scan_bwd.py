@@ -11,17 +11,13 @@ from typing import no_type_check
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from tirx_kernels import launch
 from tirx_kernels.kda import chunks as layout
-from tirx_kernels.kda.chunks import C, address, factor_row, find_sequence, put, tile
-from tirx_kernels.kda.scan import find_slice, load_decayed, load_state, load_tile
-from tirx_kernels.kda.settings import Inputs
-from tirx_kernels.kda.tilings import Tiling
+from tirx_kernels.kda.chunks import C, address, find_sequence, put, tile
+from tirx_kernels.kda.scan import find_slice, load_decayed, load_state, load_tile, load_whole
 
 
-@triton.jit(do_not_specialize=layout.DYNAMIC)
+@triton.jit
 @no_type_check
 def delta_scan_bwd(
     do, dfinal, bounds, decayed, pairs, factors, dinitial, dstates, dwritten,
@@ -49,20 +45,8 @@ def delta_scan_bwd(
         dr = tl.dot(du.to(dtype), load_tile(pairs, 3 * entry + layout.INVERSE, C))
         tl.store(dstates + entry * (V * K) + (values * K + channels), after)
         put(tile(dwritten, entry, t, values, V), dr)
-        dstate *= tl.load(factor_row(factors, entry, layout.WHOLE, K) + channels)
+        dstate *= load_whole(factors, entry, WIDE_G, K)
         dstate = tl.dot(dout if WIDE_G else (dout * since).to(dtype), queries, dstate)
         dstate = tl.dot((-dr * erased).to(dtype), erasers, dstate)
     if dinitial is not None:
         put(dinitial + ((sequence.to(tl.int64) * heads + head) * V + values) * K + channels, dstate)
-
-
-def prepare(
-    do: Tensor, dfinal: Tensor | None, x: Inputs, bounds: Tensor | None, tiling: Tiling
-) -> launch.Launcher:
-    """The launcher takes the kernel's tensors, from `do` to `dwritten`."""
-    (sequences, chunks), (_, length, heads, width) = layout.count_chunks(x.q, bounds), do.shape
-    return launch.triton_launcher(
-        delta_scan_bwd, (sequences * heads * width // tiling.block,),
-        layout.strides(do), layout.strides(dfinal), chunks, length, heads, heads // x.q.shape[2],
-        x.g.dim() == 4, x.q.shape[3], width, tiling.block, tiling.stages, num_warps=tiling.warps,
-    )  # fmt: skip

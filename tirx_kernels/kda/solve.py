@@ -105,7 +105,7 @@ def delta_solve(
         raw = fetch(g, g_strides, batch, rows, head, cols, real)
         if WIDE_BETA:
             gate = fetch(beta, beta_strides, batch, rows, head, cols, real)
-            erasing = k_tile * maps.strength(gate, LOGITS)
+            erasing = k_tile * (maps.sigmoid(gate) if LOGITS else gate)
         else:
             erasing = k_tile * b
         logs = maps.log_decay(raw, A_log, dt_bias, source, source * K + cols, lower_bound)

@@ -50,7 +50,7 @@ def delta_solve_scalar(
         q_tile = (fetch(q, q_strides, batch, rows, source, cols, real) * q_scale).to(dtype)
         k_tile = (fetch(k, k_strides, batch, rows, source, cols, real) * k_scale).to(dtype)
         tl.store(tile(decayed, 2 * shared + layout.QUERIES, i, cols, K), q_tile)
-        tl.store(tile(decayed, 2 * shared + layout.KEYS, i, cols, K), k_tile)
+        tl.store(tile(decayed, 2 * shared + layout.ERASERS, i, cols, K), k_tile)
         qk, kk = tl.dot(q_tile, k_tile.T, qk), tl.dot(k_tile, k_tile.T, kk)
 
     for head in tl.range(source * group, (source + 1) * group, disable_licm=True):
