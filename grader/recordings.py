@@ -18,13 +18,9 @@ SHIPPED = Path(__file__).parent / "recorded"
 
 
 def measured(
-    name: str, experiment: Callable[[], Any], oldest_gpu: int = 75, newest_gpu: int | None = None,
-    *, optional: bool = False,
-) -> Any:  # fmt: skip
-    """What `experiment()` returns on this GPU or, without one that suits, what it once returned.
-
-    An `optional` one need not have been recorded, and is then None.
-    """
+    name: str, experiment: Callable[[], Any], oldest_gpu: int = 75, newest_gpu: int | None = None
+) -> Any:
+    """What `experiment()` returns on this GPU or, without one that suits, what it once returned."""
     gpu = judge.find_gpu()
     if gpu and oldest_gpu <= gpu.capability <= (newest_gpu or gpu.capability):
         values = json.loads(json.dumps(experiment()))  # the same types as a recording has
@@ -36,9 +32,6 @@ def measured(
         return values
     reason = f"{gpu.name} cannot run this" if gpu else "No GPU here"
     path = Path(os.environ.get("TIRX_RECORDED") or SHIPPED, f"{name}.json")
-    if optional and not path.exists():
-        print(f"{reason}, and no run is recorded: this measurement needs a GPU.")
-        return None
     if not path.exists():
         raise UsageError(f"{reason}, and there is no recording named {name!r}")
     stored = results.load(path)

@@ -142,7 +142,7 @@ def profile_start():
     return kernel_times(conv_unfolded, *layer(BATCH, 56, 64, "cuda"), 1)
 
 
-for name, time in measured("project1.profile", profile_start, oldest_gpu=80, optional=True) or []:
+for name, time in measured("project1.profile", profile_start, oldest_gpu=80):
     print(f"{time:7.0f} µs  {name[:85]}")
 
 # %% [markdown]
@@ -504,14 +504,14 @@ def by_layer():
     return times
 
 
-if times := measured("project1.layers", by_layer, oldest_gpu=80, optional=True):
-    names = list(next(iter(times.values())))
-    print(f"{'µs':24}", *(f"{name:>12}" for name in names))
-    for shape, row in times.items():
-        print(f"{shape:24}", *(f"{row[name]:12.0f}" for name in names))
-    ratios = torch.tensor([[row["cuDNN"] / row[name] for name in names] for row in times.values()])
-    means = ratios.log().mean(0).exp().tolist()
-    display(viz.ladder(dict(zip(names, means, strict=True)), "Over the seven layers", peer="cuDNN"))
+times = measured("project1.layers", by_layer, oldest_gpu=80)
+names = list(next(iter(times.values())))
+print(f"{'µs':24}", *(f"{name:>12}" for name in names))
+for shape, row in times.items():
+    print(f"{shape:24}", *(f"{row[name]:12.0f}" for name in names))
+ratios = torch.tensor([[row["cuDNN"] / row[name] for name in names] for row in times.values()])
+means = ratios.log().mean(0).exp().tolist()
+display(viz.ladder(dict(zip(names, means, strict=True)), "Over the seven layers", peer="cuDNN"))
 
 # %% [markdown]
 # Hold your times against the table of section 3. Expect the first layer to be the furthest from its roofline, for cuDNN too. With only 64 filters, a window that has been fetched serves few products, so the limit is the path from L2 to the tensor cores, which the roofline leaves out. And its tiles have just nine steps each, so the pause for the epilogue comes round often.

@@ -553,11 +553,11 @@ def by_version():
     return {name: time.median / steps for name, time in stopwatch.race(calls, rounds=6).items()}
 
 
-if times := measured("project2.versions", by_version, oldest_gpu=80, optional=True):
-    for name, time in times.items():
-        print(f"{name:16}{time:6.0f} µs a step, as if at {8 * 8192**2 / time / 1e6:5.2f} TB/s")
-    speeds = {name: times["torch.compile"] / time for name, time in times.items()}
-    display(viz.ladder(speeds, "32 steps of 8192² cells", peer="torch.compile"))
+times = measured("project2.versions", by_version, oldest_gpu=80)
+for name, time in times.items():
+    print(f"{name:16}{time:6.0f} µs a step, as if at {8 * 8192**2 / time / 1e6:5.2f} TB/s")
+speeds = {name: times["torch.compile"] / time for name, time in times.items()}
+display(viz.ladder(speeds, "32 steps of 8192² cells", peer="torch.compile"))
 
 # %% [markdown]
 # The last column counts 8 bytes for every update. Where it is above your card's bandwidth, nothing is wrong: those are the bytes that you did not move.

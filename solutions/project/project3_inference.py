@@ -14,7 +14,7 @@
 #
 # **Time:** two sittings of two to three hours. **You need** the project's guide, lab 5's decoding, and Transformers (`pip install 'tirx-lab[hf]'`).
 #
-# **Without a GPU** you can do every exercise, on a two-layer model in the simulator, and earn all points but those for speed. The cells that measure then say that they need a GPU. No check needs the network.
+# **Without a GPU** you can do every exercise, on a two-layer model in the simulator, and earn all points but those for speed. The cells that measure then show what the solution measured on an H200. No check needs the network.
 
 # %%
 import statistics
@@ -244,11 +244,10 @@ speeds = {}
 
 
 def report(recording, name, make):
-    if found := measured(f"project3.{recording}", lambda: speed_of(make()), 80, optional=True):
-        wall, busy, kernels = found
-        speeds[name] = 1e6 / wall
-        print(f"{name}: {1e6 / wall:.0f} tokens/s. A token takes {wall:,.0f} µs,", end=" ")
-        print(f"of which the GPU spends {busy:,.0f} in {kernels:.0f} kernels.")
+    wall, busy, kernels = measured(f"project3.{recording}", lambda: speed_of(make()), 80)
+    speeds[name] = 1e6 / wall
+    print(f"{name}: {1e6 / wall:.0f} tokens/s. A token takes {wall:,.0f} µs,", end=" ")
+    print(f"of which the GPU spends {busy:,.0f} in {kernels:.0f} kernels.")
 
 
 EAGER = "Hugging Face, eager"
@@ -644,13 +643,8 @@ if is_right:
     report("compiled", "Hugging Face, compiled", compiled_generator)
 
 # %%
-picture = None
-if EAGER in speeds:
-    shares = {name: speed / speeds[EAGER] for name, speed in speeds.items()}
-    picture = viz.ladder(shares, "SmolLM2-135M at a batch of one", peer="eager generate")
-else:
-    print("The ladder of speeds needs a GPU.")
-picture
+shares = {name: speed / speeds[EAGER] for name, speed in speeds.items()}
+viz.ladder(shares, "SmolLM2-135M at a batch of one", peer="eager generate")
 
 # %% [markdown]
 # Hold your last rung against exercise 1's bound. Expect to be far from it still. A step is over 300 kernels, each of which needs the one before. Even in a graph, a kernel takes a few microseconds to start, fetch its first bytes and drain. And `layer.out` is just nine tiles wide, so it keeps nine SMs of an H100's 132 busy. You have traded the host's latency for the GPU's.

@@ -168,8 +168,8 @@ def halves_of(attend, mix):
 
 
 def report(recording, attend, mix):
-    found = measured(f"project4.{recording}", lambda: halves_of(attend, mix), 80, optional=True)
-    for name, (taken, due) in (found or {}).items():
+    found = measured(f"project4.{recording}", lambda: halves_of(attend, mix), 80)
+    for name, (taken, due) in found.items():
         print(f"{name:10}{taken:7,.0f} µs, {taken / due:.1f} times the modelled {due:,.0f}")
 
 

@@ -31,18 +31,18 @@ def test_a_measurement_can_be_recorded_and_is_replayed_as_such(monkeypatch, tmp_
     assert "Old card cannot run this: these figures were recorded on New card" in said
     with pytest.raises(UsageError, match="no recording named 'y'"):
         recordings.measured("y", pytest.fail, oldest_gpu=90)
-    assert recordings.measured("y", pytest.fail, oldest_gpu=90, optional=True) is None
-    assert "this measurement needs a GPU" in capsys.readouterr().out
 
 
 def test_the_recordings_that_ship_are_those_that_the_lessons_ask_for():
     asked = {f"{name}.json" for name in re.findall(r'measured\("([\w.]+)"', LESSONS)}
     asked |= {f"profiles/{name}.json" for name in re.findall(r"(?m)^profile\((\w+)", LESSONS)}
-    optional = {f"{name}.json" for name in re.findall(r'"([\w.]+)".*optional=True', LESSONS)}
+    for lesson in (catalogue.CHECKOUT / "solutions/project").glob("project*.py"):
+        reported = re.findall(r'report\("(\w+)"', lesson.read_text())
+        asked |= {f"{lesson.name.partition('_')[0]}.{name}.json" for name in reported}
     files = list(recordings.SHIPPED.rglob("*.json"))
     shipped = {str(path.relative_to(recordings.SHIPPED)) for path in files}
-    assert shipped - optional == asked - optional
-    on_h200 = ("lab8.kernels", "lab8.prefill", "project1", "project2")  # the prose names the card
+    assert shipped == asked
+    on_h200 = ("lab8.kernels", "lab8.prefill", "project")  # the prose names the card
     for path in files:
         card = "NVIDIA H200" if path.name.startswith(on_h200) else ladder.CARD
         assert results.load(path)["gpu"] == card, path.name
