@@ -54,6 +54,7 @@ def test_a_shape_gets_its_kernel(rows, k, arch, names):
     "chosen",
     [
         case(72, 40, 96, layout="128x4"),
+        case(33, 8, 4128, layout="slice"),
         case(72, 40, 96, "mxfp4", "slice", torch.float32),
         case(5, 7, 30, "mxfp8 mxfp4", "misaligned"),
     ],
@@ -63,7 +64,8 @@ def test_large_operands_are_decoded_once(chosen, monkeypatch):
     monkeypatch.setattr(tilings, "WIDEN_FROM", 2)
     with sim.simulate("sm_90a") as records:
         chosen.bind(gemm_blockscaled)(*chosen.inputs(random_draw("cpu", 0)))
-    assert [record.launch.name for record in records].count("dequantise") == 2
+    decoding = ["widen_both"] if "nvfp4" in chosen.name else ["dequantise"] * 2
+    assert [record.launch.name for record in records][:-1][-len(decoding) :] == decoding
     assert battery.check(OPERATORS[0], chosen, toolchain.architecture("sm_90a"), "cpu") <= 1
 
 

@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tirx_kernels import launch
-from tirx_kernels.gemm.blockscaled.operands import Format, Problem
-from tirx_kernels.gemm.blockscaled.tilings import Plan
+from tirx_kernels.gemm.blockscaled import widen_nvfp4
+from tirx_kernels.gemm.blockscaled.operands import NVFP4, Format, Problem
+from tirx_kernels.gemm.blockscaled.tilings import Plan, in_vectors
 from tirx_kernels.gemm.grouped.dispatch import multiply
 from tirx_kernels.quant import dispatch as quant
 
@@ -34,6 +35,9 @@ def _widen(codes: Tensor, scales: Tensor, format: Format) -> Tensor:
 
 def prepare(a: Tensor, b: Tensor, d: Tensor, problem: Problem, plan: Plan) -> launch.Launcher:
     fold = launch.triton_launcher(weigh, (1,), problem.alpha, num_warps=1)
+    in_words = problem.a == NVFP4 and in_vectors(a) and in_vectors(b)
+    near = max(*problem.a_scales[3:], *problem.b_scales[3:]) * problem.k < 2**31  # 32-bit offsets
+    widen_both = widen_nvfp4.prepare(a, b, problem) if in_words and near else None
 
     def run(
         a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, alpha: Tensor | None, d: Tensor
@@ -41,7 +45,11 @@ def prepare(a: Tensor, b: Tensor, d: Tensor, problem: Problem, plan: Plan) -> la
         if problem.alpha != 1:
             fold(weight := a.new_empty(1, dtype=torch.float32), alpha)
             alpha = weight
-        x, y = _widen(a, a_scales, problem.a), _widen(b, b_scales, problem.b)
+        if widen_both:
+            x, y = (z.new_empty(len(z), problem.k, dtype=torch.bfloat16) for z in (a, b))
+            widen_both(a, b, a_scales, b_scales, x, y)
+        else:
+            x, y = _widen(a, a_scales, problem.a), _widen(b, b_scales, problem.b)
         multiply(x, y, d, None, None, None, alpha, None, grouping="batch")
 
     return run
