@@ -24,7 +24,6 @@ from tirx_kernels.vsa.hopper import PairedRoles
 
 STEP = 64  # rows of queries: one wgmma's
 BOX = 64  # features in a row of the swizzle, and so in one copy
-STAGES = 2
 CONSUMERS = 1  # their named barrier
 
 
@@ -38,7 +37,7 @@ class Block:
         self.group, self.head, self.tokens = group, head, STEP // group  # in a step
         self.steps, dtype = T.ceildiv(self.count, self.tokens), self.Q.dtype
         self.k, self.v = (Feed(name, (BLOCK, WIDTH), dtype, 1, roles) for name in "kv")
-        self.q = Feed("q", (STEP, WIDTH), dtype, STAGES, roles)
+        self.q = Feed("q", (STEP, WIDTH), dtype, 2, roles)
         self.outbox = Outbox((STEP, WIDTH), self.Parts.dtype, roles)
         self.scores = T.alloc_fragment((STEP, BLOCK), "float32")
         self.weights = T.alloc_fragment((STEP, BLOCK), dtype)
@@ -68,7 +67,7 @@ class Block:
         self.k.fetch(0, self.K, self.page, self.key, self.head)
         self.v.fetch(0, self.V, self.page, self.key, self.head)
         heads = run(self.head * self.group, self.group)
-        for step in T.serial(self.steps):
+        for step in T.serial(self.steps + 1):  # the consumers look one step ahead
             for i in T.unroll(self.tokens):
                 self.pairs[i] = self.pair(step, i)
             self.q.acquire(step)
@@ -88,17 +87,19 @@ class Block:
     def consume(self):
         self.await_keys()
         least = T.alloc_var("int32", init=self.last_key(self.pair(0, 0)))  # pairs ascend
+        self.issue_scores(0)
+        T.wait_wgmma(0)
         for step in T.serial(self.steps):
+            self.q.release(step)
             for r in T.Parallel(STEP):
                 self.row_pairs[r] = self.pair(step, r // self.group)
-            self.issue_scores(step)
-            T.wait_wgmma(0)
-            self.q.release(step)
             self.weigh(least)
             T.wgmma_gemm(self.weights, self.v.tile(0), self.acc, policy=ROWS, clear_accum=True)
             T.reduce_sum(self.scores, self.softmax.total, dim=1)
-            T.wait_wgmma(0)
+            self.issue_scores(step + 1)
+            T.wait_wgmma(1)  # this step's parts leave while the next one's scores are computed
             self.post(step)
+            T.wait_wgmma(0)
 
     @T.inline
     @no_type_check
