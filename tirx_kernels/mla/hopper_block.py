@@ -74,22 +74,40 @@ class Block:
 
     @T.inline
     @no_type_check
+    def request(self, selection, j, turn):
+        live, page, row = selection.locate(self.picks[turn], j * KEYS + key_of(turn))
+        self.live[turn] = T.Select(live, 1, 0)
+        self.gatherer.request(selection, turn, live, page, row)
+
+    @T.inline
+    @no_type_check
+    def request_step(self, selection, b, t, j, used):
+        for turn in T.unroll(TURNS):
+            self.request(selection, j, turn)
+        selection.read(self.picks, b, t, j + 1, used)  # a step early, to hide its latency
+
+    @T.inline
+    @no_type_check
     def gather(self, index, n, b, t, top, used, steps):
         selection, gatherer = self.selections[index], self.gatherer
         selection.read(self.picks, b, t, 0, used)
+        if gatherer.runs_ahead:
+            self.request_step(selection, b, t, 0, used)
         for j in T.serial(steps):
-            for turn in T.unroll(TURNS):
-                live, page, row = selection.locate(self.picks[turn], j * KEYS + key_of(turn))
-                self.live[turn] = T.Select(live, 1, 0)
-                gatherer.request(selection, turn, live, page, row)
-            selection.read(self.picks, b, t, j + 1, used)  # a step early, to hide its latency
+            if not gatherer.runs_ahead:
+                self.request_step(selection, b, t, j, used)
             step, slot = self.step[0], self.kv.slot(self.step[0])
             self.kv.acquire(step)
             for turn in T.unroll(TURNS):
                 gatherer.deliver(selection, turn, self.live[turn] != 0, self.kv_shared, slot)
                 if member() == 0:
                     self.live_shared[slot, key_of(turn)] = self.live[turn]
-            gatherer.complete(self.kv.landed(step))
+                if gatherer.runs_ahead:
+                    self.request(selection, j + 1, turn)
+            if gatherer.runs_ahead:  # a fence would wait for those loads; the readers have theirs
+                selection.read(self.picks, b, t, j + 2, used)
+            else:
+                gatherer.complete(self.kv.landed(step))
             self.kv.publish(step)
             self.step[0] += 1
             if index == 0 and j == 0:  # the last token lets go of a step's rows before its Q
@@ -140,7 +158,7 @@ class Block:
     @no_type_check
     def await_rows(self, step):
         self.kv.wait(step)
-        T.fence_proxy_async()  # wgmma does not see what cp.async wrote without it
+        T.fence_proxy_async()  # wgmma does not see what the gatherer wrote without it
 
     @T.inline
     @no_type_check

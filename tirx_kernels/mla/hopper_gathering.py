@@ -66,6 +66,7 @@ class Copier:
     """For 16-bit rows, which cp.async takes straight to the tile."""
 
     arrivals = 2  # of a thread in a step: its own, and that of its copies when they have landed
+    runs_ahead = False
 
     def __init__(self, width: int) -> None:
         self.runs, self.starts = width // RUN, T.alloc_local((TURNS,), "int64")
@@ -102,6 +103,9 @@ class Decoder:
 
     def __init__(self, width: int) -> None:
         self.is_v4, self.coded_runs = width == caches.LATENT, width // RUN - 1
+        # Whether a row's registers are refilled as soon as it is decoded, so that the next step's
+        # loads fly during the rest of this one. On an H200, V3.2 gains 16% and V4 loses 4%.
+        self.runs_ahead = not self.is_v4
         self.codes = T.alloc_local((TURNS, self.coded_runs, VECTOR // 4), "uint32")
         self.scales = T.alloc_local((TURNS, 2 if self.is_v4 else 4), "uint32")
         self.plain = T.alloc_local((TURNS, VECTOR // 2), "uint32")
