@@ -96,6 +96,7 @@ TESTS = (
     # By the maxima of groups.
     case(2, 9001, 30, "bf16", "misaligned", sort=True),
     case(1, 20000, 100, scores="tied"),
+    case(2, 9001, 300, "fp16", "transposed"),  # both selections in one launch
     # By bytes.
     case(1, 16500, 2100, "bf16"),
     # Every tiling, with every SM busy.
@@ -136,6 +137,7 @@ OPERATORS = (
         tests=(
             transform_case(3, 20, 24, "offsets"),
             transform_case(3, 9001, 30, "offsets"),
+            transform_case(3, 9001, 300, "offsets"),
             transform_case(40, 100000, 4096, "offsets", gpu_only=True, thorough=True),
         ),
         drawn=lambda rng: transform_case(*_drawn_sizes(rng), "offsets"),

@@ -32,7 +32,8 @@ UNALIGNED = 32  # the depth for operands that take an address, and so a register
 FP8_STREAM = Tiling(16, 128, FP8_BLOCK, stages=4, warps=4)
 FP8_SHALLOW = Tiling(16, 128, FP8_BLOCK, stages=1, warps=4)  # one step of K: nothing to overlap
 FP8_MIDDLE = Tiling(64, 128, FP8_BLOCK, stages=2, warps=8)
-NARROW = Tiling(16, 256, FP8_BLOCK, stages=3, warps=8)  # of `narrow_expert`
+NARROW = Tiling(16, 256, FP8_BLOCK, stages=3, warps=8)  # of `narrow_expert`: two fit an SM
+NARROW_ALONE = Tiling(16, 256, FP8_BLOCK, stages=4, warps=8)  # 145 KB
 
 
 def is_aligned(*matrices: Tensor) -> bool:
@@ -46,6 +47,16 @@ def is_aligned(*matrices: Tensor) -> bool:
 def is_narrow(rows: int, x: Tensor, w1: Tensor, w2: Tensor) -> bool:
     """Whether one program can do both products of an FP8 expert."""
     return rows == NARROW.rows and 0 < w2.shape[2] <= FP8_BLOCK and is_aligned(x, w1, w2)
+
+
+def narrow(pairs: int, experts: int, arch: Architecture) -> Tiling:
+    """Two busy programs may land on one SM while another SM gets only one that has no work.
+
+    Programs that fill an SM cannot, but a single one too many would then cost a whole wave.
+    """
+    hit = experts * (1 - (1 - 1 / experts) ** pairs)  # on average, and fewer if some are popular
+    few = hit + pairs // NARROW.rows <= arch.sms  # an expert needs a program for each 16 pairs
+    return NARROW_ALONE if few and arch.capability == 90 else NARROW
 
 
 def suits_hopper(x: Tensor, w: Tensor, y: Tensor, arch: Architecture) -> bool:

@@ -82,6 +82,21 @@ def topk_select(
                 tl.store(top_values + row * k + slots, top, slots < count)
 
 
+@triton.jit(do_not_specialize=["k"])
+@no_type_check
+def topk_select_twice(
+    x, lengths, maxima, groups, top_values, top_indices, k, width, row_stride, col_stride, n_groups,
+    GROUP: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """The best groups, and then their best entries. A row has one program, so one launch does."""
+    topk_select(maxima, None, None, None, groups, k, n_groups, n_groups, 1, 1, BLOCK, CHAINED)
+    tl.debug_barrier()  # other threads listed the groups
+    topk_select(
+        x, lengths, groups, top_values, top_indices, k, width, row_stride, col_stride,
+        GROUP, BLOCK, False,
+    )  # fmt: skip
+
+
 @triton.jit(do_not_specialize=["pieces"])
 @no_type_check
 def topk_maxima(
@@ -122,11 +137,19 @@ def prepare(x: Tensor, k: int, group_sizes: tuple[int, ...], chained: bool) -> l
     )  # fmt: skip
     like = x.new_empty((rows, n_groups), device="meta")
     select_groups = prepare(like, k, group_sizes[1:], chained)
+    select_twice = launch.triton_launcher(
+        topk_select_twice, (rows,), k, width, *x.stride(), n_groups, group, block, chained,
+        num_warps=WARPS[block], launch_pdl=chained,
+    )  # fmt: skip
+    same_block = len(group_sizes) == 1 and block_for(n_groups) == block
 
     def by_groups(x: Tensor, lengths: Tensor | None, values: Tensor, indices: Tensor) -> None:
         maxima, groups = x.new_empty((rows, n_groups)), indices.new_empty((rows, k))
         find_maxima(x, lengths, maxima)
-        select_groups(maxima, None, None, groups)
-        select(x, lengths, groups, values, indices)
+        if same_block:
+            select_twice(x, lengths, maxima, groups, values, indices)
+        else:
+            select_groups(maxima, None, None, groups)
+            select(x, lengths, groups, values, indices)
 
     return by_groups

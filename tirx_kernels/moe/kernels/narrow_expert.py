@@ -87,7 +87,8 @@ def prepare(
     x: Tensor, ids: Tensor, w1: Tensor, w2: Tensor, w1_scales: Tensor, w2_scales: Tensor,
     rows: Tensor, z: Tensor,
 ) -> launch.Launcher:  # fmt: skip
-    tile, native = tilings.NARROW, has_e4m3(launch.target(x))
+    arch = launch.target(x)
+    tile, native = tilings.narrow(ids.numel(), len(w1), arch), has_e4m3(arch)
     strides = [each.stride() for each in (x, ids, w1, w2, w1_scales, w2_scales)]
     launcher = launch.triton_launcher(
         narrow_expert, (ids.numel(),), ids.numel(), *w2.shape, *strides,
