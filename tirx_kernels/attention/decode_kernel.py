@@ -24,7 +24,7 @@ from tirx_kernels.launch import ceil_div
 # A new value of one of these must not cost a compile.
 DYNAMIC = (
     *("page_table", "seqused", "leftpad", "table_row", "table_col", "used_step", "pad_step"),
-    *("B", "Lq", "Hkv", "group", "pages", "page_size", "capacity", "splits", "left", "right"),
+    *("B", "Lq", "Hkv", "group", "pages", "capacity", "splits", "left", "right"),
 )
 
 
@@ -42,7 +42,8 @@ def _gather(ptr, strides, outer, inner, head, wanted, D: tl.constexpr, WIDTH: tl
 def decode_split(
     q, k, v, page_table, seqused, leftpad, part_o, part_lse,
     q_strides, k_strides, v_strides, table_row, table_col, used_step, pad_step,
-    B, Lq, Hkv, group, pages, page_size, capacity, splits, left, right, scale, softcap,
+    B, Lq, Hkv, group, pages, capacity, splits, left, right, scale, softcap,
+    PAGE: tl.constexpr,  # a thread divides by it for each of its keys
     D: tl.constexpr, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """Writes one tile of `part_o` [splits, B, Lq, Hq, D] and of `part_lse` [splits, B, Lq, Hq]."""
@@ -73,10 +74,10 @@ def decode_split(
     for first in range(start, stop, BLOCK_N):
         keys = first + tl.arange(0, BLOCK_N)
         live = keys < stop  # other slots may hold NaN, and 0 · NaN would spoil the sum
-        page = tl.load(page_table + (keys // page_size).to(tl.int64) * table_col, live, other=0)
+        page = tl.load(page_table + (keys // PAGE).to(tl.int64) * table_col, live, other=0)
         page = tl.minimum(tl.maximum(page, 0), pages - 1)  # a wrong entry must not leave the cache
-        k_tile = _gather(k, k_strides, page, keys % page_size, kv_head, live, D, WIDTH)
-        v_tile = _gather(v, v_strides, page, keys % page_size, kv_head, live, D, WIDTH)
+        k_tile = _gather(k, k_strides, page, keys % PAGE, kv_head, live, D, WIDTH)
+        v_tile = _gather(v, v_strides, page, keys % PAGE, kv_head, live, D, WIDTH)
         scores = online_softmax.logits(tl.dot(q_tile, k_tile.T), scale, softcap)
         scores = tl.where(masks.visible(tokens, keys, stop, low, high), scores, -INF)
         acc, peak, total = online_softmax.update(acc, peak, total, scores, v_tile)
@@ -100,9 +101,9 @@ def prepare(
     return launch.triton_launcher(
         decode_split, (programs,), strides(q), strides(k), strides(v),
         *page_table.stride(), seqused.stride(0), 0 if leftpad is None else leftpad.stride(0),
-        batch, q_length, kv_heads, group, pages, page_size, capacity, plan.splits,
+        batch, q_length, kv_heads, group, pages, capacity, plan.splits,
         settings.left, settings.right, settings.scale, settings.softcap or None,
-        width, padded_width(width), plan.rows, plan.keys,
+        page_size, width, padded_width(width), plan.rows, plan.keys,
         num_warps=plan.warps, num_stages=plan.stages,
         # Fused, product · scale - peak is the peak's rounding error, which a huge scale blows up.
         enable_fp_fusion=False,

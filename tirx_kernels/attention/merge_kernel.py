@@ -20,6 +20,7 @@ from tirx_kernels.attention.online_softmax import INF
 WARP_BYTES = 1024  # of a tile: two 16-byte vectors for each thread
 MAX_COLUMNS = 256
 FEW_ROWS_PER_SM = 8  # below this, tiles of several rows would leave multiprocessors idle
+FEW_ROWS_TILE = 64, 32  # parts and columns: one step for most calls, and several programs a row
 
 
 @triton.jit
@@ -77,12 +78,14 @@ def prepare(o: Tensor, lse: Tensor, sinks: Tensor | None, sms: int) -> launch.La
     rows, block_d = tokens * heads, min(triton.next_power_of_2(max(width, 1)), MAX_COLUMNS)
     few = rows < FEW_ROWS_PER_SM * sms
     # A lone warp needs no barrier to spread the weights over its tile, which pays for short rows.
-    warps = 8 if few else 1 if o.itemsize == 2 else 4
+    warps = 1 if o.itemsize == 2 and not few else 4
     lines = warps * WARP_BYTES // (block_d * o.itemsize)
-    block_s, block_r = (min(lines, 32), 1) if few else (1, lines)
+    block_s, block_r = 1, lines
+    if few:
+        block_s, block_r, block_d = FEW_ROWS_TILE[0], 1, min(block_d, FEW_ROWS_TILE[1])
     grid = triton.cdiv(rows, block_r), triton.cdiv(max(width, 1), block_d)
     return launch.triton_launcher(
         merge_parts, grid, parts, rows, heads, *o.stride(), *lse.stride(),
         1 if sinks is None else sinks.stride(0), width, block_s, block_r, block_d,
-        num_warps=min(warps, 4),
+        num_warps=warps,
     )  # fmt: skip
