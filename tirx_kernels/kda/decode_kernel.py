@@ -18,6 +18,7 @@ from tirx_kernels.kda.scan import find_slice
 from tirx_kernels.kda.settings import Inputs, Settings
 
 ROWS = 16  # 64 registers of state in a thread
+ONE_TOKEN_BYTES = 4096  # of a warp's rows, where there is little to do but move them
 DYNAMIC = (
     "slots", "accepted", "start", "bounds", "pool_size", "length", "drafts", "heads", "group",
 )  # fmt: skip
@@ -36,10 +37,14 @@ def delta_step(
     q_strides, k_strides, v_strides, g_strides, beta_strides, w_strides, pool_strides,
     history_step, history_strides, pool_size, length, drafts, heads, group, scale, lower_bound,
     NORMALIZE: tl.constexpr, LOGITS: tl.constexpr, WIDE_G: tl.constexpr, SPECULATIVE: tl.constexpr,
-    K: tl.constexpr, V: tl.constexpr, BLOCK: tl.constexpr,
+    NO_LOOP: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     sequence, head, values = find_slice(heads, V, BLOCK)
-    sequence, source, cols = sequence.to(tl.int64), head // group, tl.arange(0, K)[None, :]
+    sequence, source = sequence.to(tl.int64), head // group
+    # Triton lays out each load by its own shape and type. With the state's shape and vectors, a
+    # token's channels arrive in the lanes that need them, and nothing is shuffled.
+    VECTOR: tl.constexpr = 128 // pool.dtype.element_ty.primitive_bitwidth
+    cols = tl.max_contiguous(tl.arange(0, K), VECTOR)[None, :] + 0 * values
     batch, first, count, room = sequence, 0, length, length  # `room`: a sequence's slots
     if bounds is not None:
         batch = 0
@@ -58,7 +63,7 @@ def delta_step(
     state = tl.load(address(pool, pool_strides, home, head, values, cols), live, other=0.0)
     state = state.to(tl.float32)
 
-    for t in range(count):
+    for t in range(1 if NO_LOOP else count):
         row = first + t
         query = _load(q, q_strides, batch, row, source, cols)
         key = _load(k, k_strides, batch, row, source, cols)
@@ -106,9 +111,13 @@ def prepare(
     (sequences, length, heads, width), (sources, key_width) = x.v.shape, x.q.shape[2:]
     drafts = slots.shape[1] if slots is not None and slots.dim() == 2 else None
     sequences = sequences if bounds is None else len(bounds) - 1
+    one_token = length == 1 and bounds is None
+    rows = min(ROWS, ONE_TOKEN_BYTES // (key_width * pool.itemsize)) if one_token else ROWS
+    # A narrow state is widened before a loop, whose own loads would wait for it to arrive.
+    no_loop = one_token and pool.itemsize < 4
     return launch.triton_launcher(
-        delta_step, (sequences * heads * width // ROWS,), *map(strides, (*x[:6], pool)),
+        delta_step, (sequences * heads * width // rows,), *map(strides, (*x[:6], pool)),
         *history_strides(history), len(pool), length, None if bounds is None else drafts,
         heads, heads // sources, *settings, x.g.dim() == 4, drafts is not None,
-        key_width, width, ROWS, num_warps=1,
+        no_loop, key_width, width, rows, num_warps=1,
     )  # fmt: skip

@@ -17,10 +17,23 @@ from tirx_kernels import launch
 from tirx_kernels.kda import maps
 from tirx_kernels.kda.chunks import address, fetch, history_strides, put, strides
 
-TILE, WARPS = 4096, 2  # elements of state: 64 registers in a thread
-MAX_ROWS = 32
+WARP_TILE = 2048  # elements of state: 64 registers in a thread
+WARP_ROWS = 16
 STRIP = 32  # columns
+AHEAD = tl.constexpr(8)  # tokens whose inputs are asked for at the start
 DYNAMIC = ("slots", "places", "history_size", "pool_size", "pad_slot", "length", "heads", "group")
+
+
+@triton.jit
+@no_type_check
+def _prefetch(x, strides, batch, length, head, first, COUNT: tl.constexpr, end):
+    """Bring x[batch, :AHEAD, head, first : first + COUNT] into L2, by eight loads for each token.
+
+    The compiler keeps a volatile load, and since nothing uses the result, nothing waits for it.
+    """
+    tokens, cols = tl.arange(0, AHEAD)[:, None], first + tl.arange(0, 8)[None, :] * (COUNT // 8)
+    wanted = (tokens < length) & (cols < end)
+    tl.load(address(x, strides, batch, tokens, head, cols), wanted, volatile=True)
 
 
 @triton.jit(do_not_specialize=DYNAMIC)
@@ -31,14 +44,18 @@ def selective_step(
     bias_strides, history_step, history_strides, history_size, pool_size, pad_slot,
     length, heads, group,
     SOFTPLUS: tl.constexpr, UPDATE: tl.constexpr, TIED: tl.constexpr, ONE_STEP: tl.constexpr,
-    P: tl.constexpr, N: tl.constexpr,
+    ONE_TOKEN: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     PARTS: tl.constexpr = (P + ROWS - 1) // ROWS
     STRIPS: tl.constexpr = (N + WIDTH - 1) // WIDTH
     program = tl.program_id(0)
     batch, head = (program // PARTS // heads).to(tl.int64), program // PARTS % heads
-    rows, first = program % PARTS * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    top = program % PARTS * ROWS
+    rows, first = top + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    if ONE_TOKEN:  # in a lone warp, B and C need the state's shape and vectors to get its layout
+        VECTOR: tl.constexpr = 128 // pool.dtype.element_ty.primitive_bitwidth
+        first = tl.max_contiguous(tl.arange(0, WIDTH), VECTOR)[None, :] + 0 * rows
     real = (rows < P) | (P % ROWS == 0)
     slot, live = batch, True
     if slots is not None:
@@ -48,15 +65,26 @@ def selective_step(
         place = slot if places is None else tl.load(places + batch)
         history += place.to(tl.int64) * history_step
         kept = real & live & (place >= 0) & (place < history_size)
+    if D is not None:
+        skip = fetch(D, D_strides, 0, 0, head, rows, real)
     own, wanted = (0, True) if ONE_STEP else (rows, real)
     state = ()
     for strip in tl.static_range(STRIPS):
         cols = strip * WIDTH + first
         state += (fetch(pool, pool_strides, slot, head, rows, cols, real & (cols < N) & live),)
+    if not ONE_TOKEN:  # or each token would wait for DRAM in its turn
+        _prefetch(B, B_strides, batch, length, head // group, 0, N, N)
+        _prefetch(C, C_strides, batch, length, head // group, 0, N, N)
+        _prefetch(x, x_strides, batch, length, head, top, ROWS, P)
+        _prefetch(dt, dt_strides, batch, length, head, top, ROWS, P)
+        if z is not None:
+            _prefetch(z, z_strides, batch, length, head, top, ROWS, P)
 
-    for t in range(length):
+    for t in range(1 if ONE_TOKEN else length):
         value = fetch(x, x_strides, batch, t, head, rows, real)
         step = fetch(dt, dt_strides, batch, t, head, own, wanted)
+        if z is not None:
+            gate = fetch(z, z_strides, batch, t, head, rows, real)
         if dt_bias is not None:
             step += fetch(dt_bias, bias_strides, 0, 0, head, own, wanted)
         if SOFTPLUS:
@@ -76,9 +104,8 @@ def selective_step(
                 put(pointers, after[strip], kept & (cols < N))
         state, out = after, tl.sum(terms, 1, keep_dims=True)
         if D is not None:
-            out += fetch(D, D_strides, 0, 0, head, rows, real) * value
+            out += skip * value
         if z is not None:
-            gate = fetch(z, z_strides, batch, t, head, rows, real)
             out *= gate * tl.sigmoid(gate)
         put(y + ((batch * length + t) * heads + head) * P + rows, out, real)
     if UPDATE:
@@ -100,7 +127,9 @@ def prepare(
         z = z if z is None else z[:, None]
     D, dt_bias = (each if each is None else each[None, None] for each in (D, dt_bias))
     padded = triton.next_power_of_2(size)
-    rows = min(TILE // padded, MAX_ROWS, triton.next_power_of_2(height))
+    one_token = x.shape[1] == 1
+    warps = 1 if one_token else 2
+    rows = min(warps * min(WARP_TILE // padded, WARP_ROWS), triton.next_power_of_2(height))
     one_step = all(each is None or each.stride(3) == 0 for each in (dt, dt_bias))
     return launch.triton_launcher(
         selective_step, (batch * heads * launch.ceil_div(height, rows),),
@@ -108,5 +137,5 @@ def prepare(
         *history_strides(history), None if history is None else len(history),
         pool_size, pad_slot, x.shape[1], heads, heads // B.shape[2],
         softplus, update, A.stride(2) == 0, one_step and A.stride(1) == 0,
-        height, size, rows, min(padded, STRIP), num_warps=WARPS,
+        one_token, height, size, rows, min(padded, STRIP), num_warps=warps,
     )  # fmt: skip
