@@ -242,3 +242,11 @@ def test_weight_gradients_have_the_same_bits_every_time(name):
     w = torch.randn(4096, device="cuda", requires_grad=True)
     first, *others = (torch.autograd.grad(PAIRS[name][0](x, w), w, x)[0] for _ in range(4))
     assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_softmax_shared_among_programs_works_in_place_and_with_masked_pieces(device):
+    x = torch.randn(3, 20000, device=device)
+    x[1, :8192] = x[2] = -torch.inf
+    expected = x.softmax(-1).nan_to_num(0)
+    torch.testing.assert_close(softmax(x, out=x), expected, atol=0, rtol=1e-5)

@@ -67,6 +67,27 @@ def test_encoders_at_every_bf16_value_and_its_fp32_neighbours(device):
     np.testing.assert_array_equal(raw(out), np.stack(expected, 1))
 
 
+@triton.jit
+def encode_words(x, out, EXACT: tl.constexpr, BLOCK: tl.constexpr):
+    values = tl.load(x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))
+    blocks, ones = (
+        tl.reshape(values, (1, BLOCK // 16, 16)),
+        tl.full((1, BLOCK // 16), 1, tl.float32),
+    )
+    pairs = tl.program_id(0) * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
+    tl.store(out + pairs, formats.encode_packed_e2m1(blocks, ones, EXACT))
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_packed_e2m1_at_every_bf16_value_and_its_fp32_neighbours(device, exact):
+    bits = EVERY.float().view(torch.int32)[:, None] + torch.tensor([-1, 0, 1, 2], dtype=torch.int32)
+    x = bits.view(torch.float32).flatten().nan_to_num(0, math.inf, -math.inf).to(device)
+    out, block = x.new_empty(len(x) // 2, dtype=torch.uint8), 2**16 if device == "cpu" else 1024
+    encode_words[(len(x) // block,)](x, out, exact, block)
+    codes = cast(x.cpu().numpy(), E2M1).view(np.uint8)
+    np.testing.assert_array_equal(raw(out), codes[::2] + 16 * codes[1::2])
+
+
 def by_ml_dtypes(x, format, g):
     """The bytes of the codes and scales of `x`, each of whose rows is one block."""
     x, one = x.float().numpy(), F32(1)

@@ -6,7 +6,7 @@ from tirx_kernels.toolchain import Architecture
 SMALLEST_TILE = 2048  # elements: narrow rows share a program, or starting it would cost the most
 PER_THREAD = 16  # elements: two 16-byte loads of bf16 in flight for each operand
 WIDEST_NORM = 16384  # 32 fp32 values in each of 512 threads, with room for their weights
-WIDEST_SOFTMAX = 32768  # 64 in each of 512 threads: half of an SM's registers
+WIDEST_SHARED = 128 * 8192  # among programs of `softmax`: as many pieces as one has threads
 WIDEST_GRADIENT = 8192  # beside x and dy, a thread holds the weights and their gradients
 PIECE = 4096  # of a row that is too wide to hold
 SHARED_RESERVE = 4096  # bytes left for reductions across warps
@@ -47,9 +47,11 @@ def elementwise(width: int) -> Tiling:
     return _tile(min(covering(width), 1024))
 
 
-def softmax(width: int, itemsize: int, arch: Architecture) -> Tiling:
-    if width > WIDEST_SOFTMAX:
-        return Tiling(1, WIDEST_SOFTMAX, warps=32)  # one stage: cp.async would drop the cache hints
-    # An SM holds only one of the widest rows, so it must fetch the next while it works on this.
-    block = covering(width)
-    return _tile(block, stages=_stages(block * itemsize, arch) if block == WIDEST_SOFTMAX else 1)
+def softmax(width: int) -> Tiling:
+    if width <= WIDEST_NORM:
+        return _tile(covering(width))
+    if width <= WIDEST_SHARED:
+        warps = 2 if width <= 65536 else 4  # larger pieces leave fewer others to wait for
+        # 64 values in a thread. The limit fits 20 warps on an SM, to load while others wait.
+        return Tiling(1, 2048 * warps, warps, registers=96)
+    return Tiling(1, 32768, warps=32)

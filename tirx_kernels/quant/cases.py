@@ -215,7 +215,7 @@ QUANT_NVFP4 = _operator(
 NVFP4_GLOBAL_SCALE = _operator(
     "nvfp4_global_scale",
     tests=(
-        scan(2, 20, 520, lay="sliced", sms=1),
+        scan(2, 270, 520, lay="sliced", sms=1),
         scan(0, 520),
         scan(4113, 4096, thorough=True, gpu_only=True),
     ),

@@ -20,6 +20,7 @@ E2M1_MAX = tl.constexpr(6.0)
 FP32_MAX = tl.constexpr(3.4028234663852886e38)
 ROUNDER = tl.constexpr(2.0**23)  # added to a small number, leaves the nearest integer in the bits
 ROUNDER_BITS, FOUR_BITS = tl.constexpr((127 + 23) << 23), tl.constexpr((127 + 2) << 23)
+EIGHT_ZEROS = tl.constexpr(((127 + 22) << 23) * 0x11111111 % 2**32)  # 2^22's bits, nibble by nibble
 
 
 def has_e4m3(arch: Architecture) -> bool:
@@ -108,6 +109,47 @@ def encode_e2m1(x):
 
 @triton.jit
 @no_type_check
+def _eighths(x):
+    """Blocks as eight of [rows, K/8], of which number i has every eighth column from i."""
+    parts = (tl.reshape(x, (x.shape[0], x.shape[1] * x.shape[2] // 8, 2, 2, 2)),)
+    for _ in tl.static_range(3):
+        evens, odds = (), ()
+        for i in tl.static_range(len(parts)):
+            even, odd = tl.split(parts[i])
+            evens, odds = evens + (even,), odds + (odd,)  # noqa: RUF005
+        parts = evens + odds
+    return parts
+
+
+@triton.jit
+@no_type_check
+def encode_packed_e2m1(blocks, factors, EXACT: tl.constexpr):
+    """`pack_e2m1(encode_e2m1(·))` of blocks [rows, n, width] times their factors [rows, n] ≥ 0.
+
+    It takes fewer instructions: eight codes fill a word, and get their signs together. Unless the
+    result must be `EXACT`, the factor goes into the three lines, and no product is rounded first.
+    """
+    eighths, zero = _eighths(blocks), ROUNDER / 2  # beside which fp32 counts halves
+    spread = factors[:, :, None].broadcast_to(
+        blocks.shape[0], blocks.shape[1], blocks.shape[2] // 8
+    )
+    factor = tl.reshape(spread, eighths[0].shape)
+    word, signs = tl.zeros(factor.shape, tl.uint32), tl.zeros(factor.shape, tl.uint32)
+    for i in tl.static_range(7, -1, -1):
+        x = eighths[i] * factor if EXACT else eighths[i]
+        size, slope = tl.abs(x), 1.0 if EXACT else factor
+        steep, middle = size * slope + zero, size * (slope * 0.5) + (zero + 1)
+        flat = tl.minimum(size * (slope * 0.25) + (zero + 2), zero + 3.5)
+        code = tl.minimum(tl.minimum(_bits(steep), _bits(middle)), _bits(flat))
+        word = word * 16 + code.to(tl.uint32)
+        signs = signs << 4 | x.to(tl.uint32, bitcast=True) >> 28  # one shift across two registers
+    word = word - EIGHT_ZEROS | signs & 0x88888888
+    packed = tl.join(tl.join(word, word >> 16), tl.join(word >> 8, word >> 24))
+    return tl.reshape(packed.to(tl.uint8), (word.shape[0], word.shape[1] * 4))
+
+
+@triton.jit
+@no_type_check
 def decode_e2m1(codes):
     """The low nibble of each uint8 to fp16, in whose fields a code is its value over 2^14."""
     wide = codes.to(tl.uint16)
@@ -187,5 +229,6 @@ def nvfp4_scale(block_amax, global_scale, NATIVE: tl.constexpr):
 @no_type_check
 def offset_128x4(row, column, n_columns):
     """Where scale (row, column) lies in a matrix of `n_columns` scales a row."""
-    tile = row // 128 * ((n_columns + 3) // 4) + column // 4
-    return tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
+    # Shifts and masks: `//` and `%` spend instructions on signs that these numbers never have.
+    tile = (row >> 7) * ((n_columns + 3) >> 2) + (column >> 2)
+    return tile * 512 + (row & 31) * 16 + (row >> 5 & 3) * 4 + (column & 3)

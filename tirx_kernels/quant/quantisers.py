@@ -11,7 +11,7 @@ from tirx_kernels.quant.arguments import DTYPES
 from tirx_kernels.quant.storage import BYTE_LAYOUTS, as_bytes
 
 Maybe = Tensor | None
-MOST_PARTIALS = 2048  # as many programs as any card runs at once
+MOST_PARTIALS = 8192  # many waves of programs, so that an SM that is served faster takes more
 
 
 def quant_fp8_block(

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from tirx_kernels.launch import ceil_div
-from tirx_kernels.toolchain import Architecture
 
 NARROWEST = 128  # the widest block that shares a scale
 WIDEST_ROW = 16384  # 32 fp32 values in each of 512 threads
@@ -16,6 +15,7 @@ class Tiling:
     block: int  # columns; a wider row is walked in pieces
     warps: int
     stages: int = 1  # a loop asks for `stages - 1` tiles ahead, into shared memory
+    registers: int | None = None  # the most for a thread; without it, ptxas chooses
 
     def row_tiles(self, n_rows: int) -> int:
         return ceil_div(n_rows, self.rows)
@@ -52,9 +52,12 @@ def quantise(width: int, format: str) -> Tiling:
 
 
 def gated(width: int, format: str) -> Tiling:
-    """For kernels that read two values for each that they quantise."""
-    tiling = quantise(width, format)
-    return Tiling(tiling.rows, tiling.block, warps=2) if format.endswith("fp4") else tiling
+    """For kernels that read two values for each that they quantise.
+
+    Large tiles share the work on addresses, and leave few programs to start only to find no tokens.
+    """
+    block = min(max(covering(width), NARROWEST), 1024)
+    return Tiling((8192 if format.endswith("fp4") else 4096) // block, block, warps=4)
 
 
 def whole_rows(width: int, format: str) -> Tiling:
@@ -73,6 +76,7 @@ def row_pieces(width: int) -> tuple[Tiling, int]:
     return eighth, eighth.pieces(width)
 
 
-def resident_programs(tiling: Tiling, arch: Architecture) -> int:
-    """How many programs the card runs at once, at 64 registers a thread."""
-    return arch.sms * 32 // tiling.warps
+def scan(width: int) -> Tiling:
+    """For a kernel that only reads: long runs of memory, and four 16-byte loads for each thread."""
+    block = min(max(covering(width), NARROWEST), 8192)
+    return Tiling(8192 // block, block, warps=8)

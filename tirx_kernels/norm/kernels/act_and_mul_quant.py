@@ -48,7 +48,7 @@ def act_and_mul_quant(
     outer = blocks.load_global_scale(global_scale, geometry, place)
     y = _activate(g, ACTIVATION) * u
     blocks.store_quantised(
-        y, codes, scales, outer, shape, geometry, place, start, FORMAT, LAYOUT, NATIVE
+        y, codes, scales, outer, shape, geometry, place, start, FORMAT, LAYOUT, NATIVE, EXACT=False
     )
 
 

@@ -21,14 +21,15 @@ from tirx_kernels.norm.kernels.addressing import (
     store,
     tile,
 )
+from tirx_kernels.quant.kernels import blocks
 
 
 @triton.jit
 @no_type_check
 def read(x, residual, shape, rows, cols):
-    values = load(x, shape, rows, cols)
+    values = blocks.load(x, shape, rows, cols)
     if residual is not None:
-        values += load(residual, shape, rows, cols)
+        values += blocks.load(residual, shape, rows, cols)
     return values
 
 

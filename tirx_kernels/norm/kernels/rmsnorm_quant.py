@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tirx_kernels import launch
-from tirx_kernels.norm.kernels.addressing import launcher, load, sizes, store
+from tirx_kernels.norm.kernels.addressing import launcher, sizes, store
 from tirx_kernels.norm.kernels.rmsnorm import hold, read
 from tirx_kernels.quant import formats, tilings
 from tirx_kernels.quant.kernels import blocks
@@ -20,7 +20,7 @@ from tirx_kernels.quant.kernels import blocks
 @triton.jit
 @no_type_check
 def _weigh(values, weight, total, shape, rows, cols, GEMMA: tl.constexpr):
-    gain = load(weight, shape, rows, cols)
+    gain = blocks.load(weight, shape, rows, cols)
     if total is not None:
         store(total, shape, rows, cols, values)
     return values * gain + values if GEMMA else values * gain
@@ -41,15 +41,16 @@ def rmsnorm_quant(
     held, rstd = hold(x, residual, shape, rows, cols, eps, WIDE, BLOCK)
     y = _weigh(held, weight, total, shape, rows, cols, GEMMA)
     blocks.store_quantised(
-        y, codes, scales, g, shape, geometry, place, 0, FORMAT, LAYOUT, NATIVE, rstd
+        y, codes, scales, g, shape, geometry, place, 0, FORMAT, LAYOUT, NATIVE, rstd, EXACT=False
     )
     if WIDE:
         for start in range(BLOCK, width, BLOCK):
             piece = read(x, residual, shape, rows, start + cols)
             y = _weigh(piece, weight, total, shape, rows, start + cols, GEMMA)
             blocks.store_quantised(
-                y, codes, scales, g, shape, geometry, place, start, FORMAT, LAYOUT, NATIVE, rstd
-            )
+                y, codes, scales, g, shape, geometry, place, start, FORMAT, LAYOUT, NATIVE, rstd,
+                EXACT=False,
+            )  # fmt: skip
 
 
 def prepare(

@@ -129,8 +129,9 @@ def launcher(
         for index, x in enumerate(views)
     )
     layouts = [None if x is None else next(coded) for x in operands]
+    limit = {"maxnreg": tiling.registers} if tiling.registers else {}
     run = launch.triton_launcher(
-        kernel, grid, shape, *scalars, tiling.rows, tiling.block, num_warps=tiling.warps
+        kernel, grid, shape, *scalars, tiling.rows, tiling.block, num_warps=tiling.warps, **limit
     )
 
     def with_strides(*tensors: Tensor | None) -> None:

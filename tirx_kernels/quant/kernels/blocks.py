@@ -41,9 +41,9 @@ def own_tile(shape, geometry, ROWS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 @no_type_check
-def load(operand, shape, rows, cols):
+def load(operand, shape, rows, cols, OTHER: tl.constexpr = 0.0):
     """As `addressing.load`. A shift widens bf16 in fewer instructions than Triton's own cast."""
-    values = tl.load(addresses(operand, shape, rows, cols), inside(shape, rows, cols), other=0.0)
+    values = tl.load(addresses(operand, shape, rows, cols), inside(shape, rows, cols), other=OTHER)
     if values.dtype == tl.bfloat16:
         bits = values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
         values = bits.to(tl.float32, bitcast=True)
@@ -99,17 +99,21 @@ def load_global_scale(global_scale, geometry, place):
 
 @triton.jit
 @no_type_check
-def _store_codes(scaled, codes, shape, rows, start, FORMAT: tl.constexpr, NATIVE: tl.constexpr):
+def _store_e4m3(scaled, codes, shape, rows, start, NATIVE: tl.constexpr):
     _, width = sizes(shape)
-    if FORMAT == "mxfp4" or FORMAT == "nvfp4":
-        pairs = start // 2 + tl.arange(0, scaled.shape[1] // 2)[None, :]
-        wanted = inside(shape, rows, 0) & (pairs < width // 2)
-        packed = formats.pack_e2m1(formats.encode_e2m1(scaled))
-        tl.store(codes + rows * (width // 2) + pairs, packed, wanted)
-    else:
-        cols = start + tl.arange(0, scaled.shape[1])[None, :]
-        wanted = inside(shape, rows, cols)
-        tl.store(codes + rows * width + cols, formats.encode_e4m3(scaled, NATIVE), wanted)
+    cols = start + tl.arange(0, scaled.shape[1])[None, :]
+    wanted = inside(shape, rows, cols)
+    tl.store(codes + rows * width + cols, formats.encode_e4m3(scaled, NATIVE), wanted)
+
+
+@triton.jit
+@no_type_check
+def _store_e2m1(blocks, factors, codes, shape, rows, start, EXACT: tl.constexpr):
+    _, width = sizes(shape)
+    packed = formats.encode_packed_e2m1(blocks, factors, EXACT)
+    pairs = start // 2 + tl.arange(0, packed.shape[1])[None, :]
+    wanted = inside(shape, rows, 0) & (pairs < width // 2)
+    tl.store(codes + rows * (width // 2) + pairs, packed, wanted)
 
 
 @triton.jit
@@ -134,15 +138,17 @@ def _block_scales(amax, g, FORMAT: tl.constexpr, LAYOUT: tl.constexpr, NATIVE: t
 def store_quantised(
     values, codes, scales, g, shape, geometry, place, start,
     FORMAT: tl.constexpr, LAYOUT: tl.constexpr, NATIVE: tl.constexpr, common=None,
+    EXACT: tl.constexpr = True,
 ):  # fmt: skip
     """`values` begin at column `start`, and are zero beyond the edges.
 
     `g` is NVFP4's global scale, or for "fp8", which has no blocks, the tensor's only scale.
     With a positive `common` [rows, 1], it is `values * common` that is quantised, at the price of
-    two products a block instead of one an element.
+    two products a block instead of one an element. `EXACT` is as in `formats.encode_packed_e2m1`.
     """
     if FORMAT == "fp8":
         scaled = values * formats.finite(tl.div_rn(1.0 if common is None else common, g))
+        _store_e4m3(scaled, codes, shape, place[2], start, NATIVE)
     else:
         blocks = in_blocks(values, FORMAT)
         if FORMAT == "fp8_128x1":
@@ -158,8 +164,11 @@ def store_quantised(
             factor = formats.finite(factor * common)
         offsets, exists = scale_offsets(shape, geometry, place, start, blocks, FORMAT, LAYOUT)
         tl.store(scales.to(tl.pointer_type(scale.dtype)) + offsets, scale, exists)
-        scaled = tl.reshape(blocks * factor[:, :, None], values.shape)
-    _store_codes(scaled, codes, shape, place[2], start, FORMAT, NATIVE)
+        if FORMAT == "mxfp4" or FORMAT == "nvfp4":
+            _store_e2m1(blocks, factor, codes, shape, place[2], start, EXACT)
+        else:
+            scaled = tl.reshape(blocks * factor[:, :, None], values.shape)
+            _store_e4m3(scaled, codes, shape, place[2], start, NATIVE)
 
 
 def plan(

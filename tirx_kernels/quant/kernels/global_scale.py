@@ -14,6 +14,8 @@ from tirx_kernels import launch
 from tirx_kernels.quant import formats, tilings
 from tirx_kernels.quant.kernels.addressing import count_rows, launcher, load, sizes, tile
 
+PROGRAMS_PER_SM = 64  # four at a time
+
 
 @triton.jit
 @no_type_check
@@ -38,9 +40,9 @@ def finish_global_scale(partials, result, count, MOST: tl.constexpr):
 
 
 def prepare(x: Tensor, partials: Tensor, result: Tensor) -> launch.Launcher:
-    tiling, most = tilings.short_rows(x.shape[-1]), partials.numel()
+    tiling, most = tilings.scan(x.shape[-1]), partials.numel()
     tiles = tiling.row_tiles(count_rows(x)) * tiling.pieces(x.shape[-1])
-    programs = min(tiles, most, tilings.resident_programs(tiling, launch.target(x)))
+    programs = min(tiles, most, PROGRAMS_PER_SM * launch.target(x).sms)
     first = launcher(partial_amax, (programs,), (x,), tiling=tiling)
     second = launch.triton_launcher(finish_global_scale, (1,), programs, most)
 
