@@ -33,7 +33,10 @@ def meet(lanes: Lanes, numbers: Array, barriers: dict[int, Any], waits: bool) ->
 
 def _still_held(block: Block) -> Array:
     block.held = [wait for wait in block.held if wait[1].phase == wait[2]]
-    return np.any([np.zeros(block.threads, bool), *(wait[0].mask for wait in block.held)], axis=0)
+    threads = np.zeros(block.threads, bool)
+    for who, *_ in block.held:
+        threads |= who.mask
+    return threads
 
 
 def require_released(block: Block) -> None:
