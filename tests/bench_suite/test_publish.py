@@ -60,3 +60,19 @@ def test_a_run_that_cannot_stand_for_a_family_changes_nothing(checkout, spoil, w
     with pytest.raises(ValueError, match=words):
         publish.publish(stored(run, checkout), checkout)
     assert results.recorded("norm") == before
+
+
+def test_a_partial_run_keeps_the_other_cases_under_their_own_commit(checkout):
+    before = results.recorded("norm")
+    row = next(row for row in before["benchmarks"] if row["operator"] == "layernorm")
+    fresh, kept = row["cases"]
+    fresh = {key: value for key, value in fresh.items() if key != "commit"} | {"speed": 4.0}
+    run = before | {"commit": "new", "benchmarks": [row | {"cases": [fresh], "target": None}]}
+    publish.publish(stored(run, checkout), checkout, partial=True)
+
+    after = results.recorded("norm")
+    mended = after["benchmarks"][before["benchmarks"].index(row)]
+    assert after["commit"] == "new" and len(after["benchmarks"]) == len(before["benchmarks"])
+    assert mended["cases"] == [fresh, {"commit": before["commit"]} | kept]
+    assert mended["target"] == row["target"]
+    assert mended["speed"] == pytest.approx(2 * kept["speed"] ** 0.5, abs=1e-4)
