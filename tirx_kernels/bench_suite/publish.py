@@ -51,7 +51,7 @@ def _completed(own: list[Operator], rows: list[Run], old: Run) -> list[Run]:
             if row["target"]:
                 targets[row["operator"], row["name"]] = row["target"]
     whole = []
-    for op, declared in ((op, declared) for op in own for declared in op.benchmarks):
+    for op, declared in ((each, row) for each in own for row in each.benchmarks):
         keys = [(op.name, case.name) for case in declared.cases]
         if all(key in cases for key in keys):
             target = declared.target or targets.get((op.name, declared.name))

@@ -1,9 +1,9 @@
 """y = e^(x − m) / Σ e^(x − m) along rows, m the row's maximum, and its gradient.
 
 A row that fits in a program's registers is read once. So is a wider one, such as a vocabulary,
-which several programs hold between them. The very widest are read twice: the first
-pass finds m and the sum together, rescaling the sum whenever m grows. The second runs backwards,
-so that it starts with what is most likely still in L2.
+which several programs hold between them. The very widest are read twice: the first pass finds m and
+the sum together, rescaling the sum whenever m grows. The second runs backwards, so that it starts
+with what is most likely still in L2.
 """
 
 from typing import no_type_check
