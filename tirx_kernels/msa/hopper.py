@@ -19,8 +19,7 @@ from tirx_kernels.attention.settings import LOG2E
 from tirx_kernels.msa import partials
 from tirx_kernels.msa.items import FIELDS, msa_items
 from tirx_kernels.msa.tilings import BLOCK, ITEM_ROWS, WIDTH
-from tirx_kernels.tirx_lite import WARPGROUP, Outbox
-from tirx_kernels.vsa.hopper import PairedRoles
+from tirx_kernels.tirx_lite import WARPGROUP, Outbox, PairedRoles
 
 STEP = 64  # rows of queries: one wgmma's
 BOX = 64  # features in a row of the swizzle, and so in one copy

@@ -7,7 +7,7 @@ from tirx_kernels.tirx_lite.epilogue import Epilogue
 from tirx_kernels.tirx_lite.flags import Flags
 from tirx_kernels.tirx_lite.outbox import Outbox
 from tirx_kernels.tirx_lite.ring import Ring
-from tirx_kernels.tirx_lite.roles import HAND_SYNCHRONISED, WARP, WARPGROUP, Roles
+from tirx_kernels.tirx_lite.roles import HAND_SYNCHRONISED, WARP, WARPGROUP, PairedRoles, Roles
 from tirx_kernels.tirx_lite.scheduler import TileScheduler, place_in_bands
 from tirx_kernels.tirx_lite.threads import PER_THREAD, per_thread
 from tirx_kernels.tirx_lite.turns import Turns
@@ -20,6 +20,7 @@ __all__ = [
     "Epilogue",
     "Flags",
     "Outbox",
+    "PairedRoles",
     "Ring",
     "Roles",
     "TileScheduler",

@@ -8,6 +8,7 @@ from tvm.tirx import PrimExpr
 WARP = 32
 WARPGROUP = 128  # the four warps that issue one wgmma together
 REGISTER_FILE = 64 * 1024
+PAIRED_REGISTERS = 128  # a thread's at launch, when two blocks of two warpgroups are resident
 
 # Pass configs for a kernel with roles of its own: TileLang must add neither roles nor barriers.
 HAND_SYNCHRONISED = {"tl.disable_warp_specialized": True, "tl.disable_thread_storage_sync": True}
@@ -52,3 +53,14 @@ class Roles:
         if self.warpgroups > 1:
             spare = REGISTER_FILE - WARPGROUP * self.producer_registers
             T.set_max_nreg(spare // self.consumers // 8 * 8, 1)
+
+
+@dataclass(frozen=True)
+class PairedRoles(Roles):
+    """With half the register file to a block, even a lone consumer needs the producer's share."""
+
+    def give_registers(self) -> None:
+        T.evaluate(T.set_max_nreg(self.producer_registers, 0))
+
+    def take_registers(self) -> None:
+        T.evaluate(T.set_max_nreg(2 * PAIRED_REGISTERS - self.producer_registers, 1))

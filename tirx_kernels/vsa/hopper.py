@@ -7,7 +7,6 @@ that hangs over a window's edge has only the keys that count inside it, and TMA 
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, no_type_check
 
 import tilelang.language as T
@@ -20,23 +19,11 @@ from tirx_kernels.attention.hopper import Block, Tiling
 from tirx_kernels.attention.hopper_pieces import QueryTiles, as_constant
 from tirx_kernels.attention.settings import LOG2E
 from tirx_kernels.launch import ceil_div
-from tirx_kernels.tirx_lite import Roles
+from tirx_kernels.tirx_lite import PairedRoles, Roles
 
 # Two warpgroups to a multiprocessor, so that one's products run during the other's softmax. With 64
 # queries to a list they share no keys, and so each is a thread block of its own.
 SM_QUERIES = 128
-PAIRED_REGISTERS = 128  # a thread's at launch, when two blocks of two warpgroups are resident
-
-
-@dataclass(frozen=True)
-class PairedRoles(Roles):
-    """With half the register file to a block, even a lone consumer needs the producer's share."""
-
-    def give_registers(self) -> None:
-        T.evaluate(T.set_max_nreg(self.producer_registers, 0))
-
-    def take_registers(self) -> None:
-        T.evaluate(T.set_max_nreg(2 * PAIRED_REGISTERS - self.producer_registers, 1))
 
 
 class SparseBlock(Block):

@@ -19,8 +19,7 @@ from tirx_kernels.attention.hopper_pieces import ROWS
 from tirx_kernels.attention.settings import LOG2E
 from tirx_kernels.attention.tilings import padded_width
 from tirx_kernels.launch import ceil_div
-from tirx_kernels.tirx_lite import Roles
-from tirx_kernels.vsa.hopper import PairedRoles
+from tirx_kernels.tirx_lite import PairedRoles, Roles
 
 QUERIES = 64  # in a step
 SM_KEYS = 128  # two warpgroups to a multiprocessor, as in the forward pass
