@@ -44,7 +44,8 @@ def by_family(run: Run, partial: bool = False) -> dict[str, Run]:
 
 def _completed(own: list[Operator], rows: list[Run], old: Run) -> list[Run]:
     """A case that is kept names its own commit. A row that still lacks a case is left out."""
-    cases, targets = {}, {}
+    cases: dict[tuple[str, str], Run] = {}
+    targets = {}
     for part, origin in ((old["benchmarks"], {"commit": old["commit"]}), (rows, {})):
         for row in part:
             cases |= {(row["operator"], case["case"]): origin | case for case in row["cases"]}
