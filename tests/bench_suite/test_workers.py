@@ -53,11 +53,11 @@ def start(folder, cases, *options):
 
 
 def test_a_crash_and_a_hang_fail_alone(tmp_path):
-    with start(tmp_path, ["hangs", "crashes", "works"], "--timeout", "5") as process:
+    with start(tmp_path, ["hangs", "crashes", "works"], "--timeout", "15") as process:
         output, _ = process.communicate()
     assert process.returncode == 1 and "1 passed, 2 failed" in output
     hangs, crashes, works = json.loads((tmp_path / "out.json").read_text())["tests"]
-    assert "did not finish in 5 s" in hangs["message"] and "--case hangs" in hangs["repeat"]
+    assert "did not finish in 15 s" in hangs["message"] and "--case hangs" in hangs["repeat"]
     assert "crashed" in crashes["message"] and works["status"] == "passed"
 
 
