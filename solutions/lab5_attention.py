@@ -1015,7 +1015,7 @@ viz.ladders(flights, "B = 4, L = 4096, H = 16, D = 128", peer="cuDNN")
 #
 # ### Two or three warpgroups
 #
-# Each takes 64 queries, and all read the same slots of $K$ and $V$. They are kept *out* of step, so that when one is busy with its softmax, the tensor cores run another's products. `Turns` sees to it: a warpgroup takes the turn, issues its two products, and gives the turn to the next. That matters most at $D = 64$, where the products are half as long and the exponentials are not.
+# Each takes 64 queries, and all read the same slots of $K$ and $V$. They are kept *out* of step, so that when one is busy with its softmax, the tensor cores run another's products. For most tiles `Turns` sees to it: a warpgroup takes the turn, issues its two products, and gives the turn to the next. That matters most at $D = 64$, where the products are half as long and the exponentials are not.
 #
 # A third warpgroup gives more cover, and half as many FLOPs again for each byte loaded. But it leaves each thread some 160 registers in all, so it suits only small tiles. The file's `tiling_for` makes the choice.
 #

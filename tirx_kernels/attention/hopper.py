@@ -223,7 +223,7 @@ def tiling_for(width: int, n_queries: int, masked: bool = True) -> Tiling:
     if width > 64:
         return Tiling(128, 128, 128, turns=True)
     # Products this short need a third warpgroup to cover the softmax, unless its tall tiles would
-    # hang far over the end and the diagonal.
+    # hang far over the end and the diagonal. Two have registers to spare for Q, and lose by turns.
     overhang = -n_queries % 192
     if n_queries > 1024 or (not masked and overhang <= n_queries // 8):
         return Tiling(192, 128, 64, stages=3, q_stages=2, turns=True)
