@@ -116,10 +116,7 @@ class Block:
     @no_type_check
     def consume(self, step, h, left, n_keys, scale, cap_scale):
         p, ds, slot = self.p, self.ds, self.q.slot(step)
-        self.q.wait(step)
-        self.issue_scores(self.k.tile(0), self.q.tile(step), p)
-        self.do.wait(step)
-        self.issue_scores(self.v.tile(0), self.do.tile(step), ds)
+        self.issue_both_scores(step)
         if cap_scale is None:
             T.wait_wgmma(1)  # the exponentials run beside V dOᵀ
         else:  # tanh's slope, 1 − tanh², must go into dS before P takes the place of tanh
@@ -159,6 +156,15 @@ class Block:
         if self.top + self.tile.keys > n_keys:  # a key of zeros may have a huge weight
             for r, c in T.Parallel(*self.p.shape):
                 self.p[r, c] = T.Select(r < n_keys - self.top, self.p[r, c], 0.0)
+
+    @T.inline
+    @no_type_check
+    def issue_both_scores(self, step):
+        """K Qᵀ into `p`, and V dOᵀ into `ds`."""
+        self.q.wait(step)
+        self.issue_scores(self.k.tile(0), self.q.tile(step), self.p)
+        self.do.wait(step)
+        self.issue_scores(self.v.tile(0), self.do.tile(step), self.ds)
 
     @no_type_check
     def issue_scores(self, keys, queries, out):

@@ -62,10 +62,7 @@ class KeysBlock(SparseBlock):
     @no_type_check
     def consume(self, step, h, left, n_keys, scale, cap_scale):
         p, ds, slot = self.p, self.ds, self.q.slot(step)
-        self.q.wait(step)
-        self.issue_scores(self.k.tile(0), self.q.tile(step), p)
-        self.do.wait(step)
-        self.issue_scores(self.v.tile(0), self.do.tile(step), ds)
+        self.issue_both_scores(step)
         T.wait_wgmma(1)  # the exponentials run beside V dOᵀ
         for r, c in T.Parallel(*p.shape):
             p[r, c] = T.exp2(p[r, c] * scale - self.stats[slot, dense.DIVISOR, c])
