@@ -19,9 +19,12 @@ class Epilogue:
     write the next, clips at the matrix's edges, and finishes while the next tile begins.
     """
 
-    def __init__(self, rows: int, cols: int, dtype: object, roles: Roles) -> None:
+    def __init__(
+        self, rows: int, cols: int, dtype: object, roles: Roles, row_bytes: int = STRIP_BYTES
+    ) -> None:
+        """A strip's row takes `row_bytes` at most."""
         self.rows, self.roles = rows, roles
-        self.width = min(cols // 2, STRIP_BYTES * 8 // T.dtype(dtype).bits)
+        self.width = min(cols // 2, row_bytes * 8 // T.dtype(dtype).bits)
         self.strips = cols // self.width
         if cols % (2 * self.width):
             raise ValueError(f"a tile of {cols} columns is no even number of {self.width}-strips")

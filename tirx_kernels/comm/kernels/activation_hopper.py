@@ -11,8 +11,8 @@ from torch import Tensor
 from tvm.tirx import Buffer
 
 from tirx_kernels import launch
-from tirx_kernels.gemm.fused.hopper_block import magnitude_bits, sigmoid
-from tirx_kernels.gemm.fused.hopper_mxfp8 import _factor, _scale
+from tirx_kernels.gemm.fused.hopper_block import sigmoid
+from tirx_kernels.gemm.fused.hopper_mxfp8 import InRegisters
 from tirx_kernels.gemm.grouped.hopper import span
 from tirx_kernels.gemm.grouped.walk import Job
 from tirx_kernels.moe.kernels import hopper
@@ -22,9 +22,8 @@ from tirx_kernels.quant.reference import MX_BLOCK
 
 class RoundingBlock(hopper.Block):
     def activate(self, job: Job, acc: Buffer, h: Buffer) -> None:
-        self.up, self.values = like_sums(MX_BLOCK), like_sums(MX_BLOCK)
-        self.bits, self.codes = like_sums(MX_BLOCK, "int32"), like_sums(MX_BLOCK, "float8_e4m3fn")
-        self.p, self.scales = (T.alloc_fragment((TILE.m,), kind) for kind in ("float32", "int32"))
+        self.up, self.codes = like_sums(MX_BLOCK), like_sums(MX_BLOCK, "float8_e4m3fn")
+        self.p, self.block = T.alloc_fragment((TILE.m,), "float32"), InRegisters(like_sums)
         self._load_route_weights(job)
         for left in range(0, TILE.n, MX_BLOCK):
             self._swiglu(acc, left)
@@ -46,23 +45,17 @@ class RoundingBlock(hopper.Block):
             up = T.Select(
                 T.abs(self.up[i, j]) > limit, T.copysign(limit, self.up[i, j]), self.up[i, j]
             )
-            self.values[i, j] = self.p[i] * gate * sigmoid(gate) * up
-            self.bits[i, j] = magnitude_bits(self.values[i, j])
+            self.block.values[i, j] = self.p[i] * gate * sigmoid(gate) * up
 
     @T.inline
     @no_type_check
     def _round(self, h, left):
-        """A block of 32 lies in four neighbouring lanes, so its maximum takes two shuffles."""
-        values, scales = self.values, self.scales
-        T.reduce_max(self.bits, scales, dim=1)
-        for i in T.Parallel(TILE.m):
-            scales[i] = _scale(scales[i])
-        for i, j in T.Parallel(TILE.m, MX_BLOCK):
-            values[i, j] *= _factor(scales[i])
+        values = self.block.values
+        self.block.scale()
         T.copy(values, self.codes)
         T.copy(self.codes, values)
         for i, j in T.Parallel(TILE.m, MX_BLOCK):
-            h[i, left + j] = values[i, j] * _factor((254 - scales[i]) & 255)  # the scale itself
+            h[i, left + j] = values[i, j] * self.block.step(i)
 
 
 def prepare(*tensors: Tensor, limit: float) -> launch.Launcher:

@@ -73,8 +73,7 @@ def epilogue(*tensors: Any, kind: str, factor: float) -> launch.Launcher:
     if not moved[0].numel():
         tile, run = tilings.PORTABLE, _nothing
     elif tilings.suits_hopper(t.a, t.b, moved, arch) and whole_blocks and shares_ring:
-        one_type = len({x.dtype for x in (t.x, t.y) if x is not None}) == 1 and t.y_scales is None
-        tile = tilings.HOPPER if one_type else tilings.HOPPER_TWO_TYPES
+        tile = tilings.HOPPER
         run = _prepare("fused.epilogue_hopper", t, kind, factor, tile)
     else:
         tile = tilings.portable(t.a, t.b, arch)

@@ -19,18 +19,20 @@ from tirx_kernels.gemm.fused.hopper_block import (
     Block,
     by_columns,
     compile_kernel,
+    fragment,
     magnitude_bits,
     roles_of,
     sigmoid,
     viewer,
 )
-from tirx_kernels.gemm.fused.hopper_mxfp8 import STRIP, AlongRows, Strip
+from tirx_kernels.gemm.fused.hopper_mxfp8 import InRegisters
 from tirx_kernels.gemm.fused.tilings import MX_BLOCK, RUN
-from tirx_kernels.gemm.grouped.hopper import dynamic_tensor
+from tirx_kernels.gemm.grouped.hopper import dynamic_tensor, span
 from tirx_kernels.gemm.grouped.problem import E4M3
 from tirx_kernels.gemm.grouped.walk import Job, Walk
 from tirx_kernels.gemm.tilings import Tiling
-from tirx_kernels.tirx_lite import Epilogue
+from tirx_kernels.tirx_lite import WARP, Epilogue
+from tirx_kernels.tirx_lite.epilogue import STRIP_BYTES
 
 
 @dataclass(frozen=True)
@@ -52,21 +54,26 @@ def _relu(x: PrimExpr) -> PrimExpr:
     return T.Select(x < 0, 0.0, x)  # keeps a NaN, which `max` would drop
 
 
+def _one_to_a_lane(row: PrimExpr, block: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
+    """The four lanes of a row each keep one of its chunk's scales, and store them side by side."""
+    return row // 16 * WARP + row % 8 * 4 + block, row % 16 // 8
+
+
 class EpilogueBlock(Block):
     def __init__(self, variant: Variant, factor: PrimExpr, *tensors: Buffer) -> None:
-        A, B, C, self.X, self.Y, self.Codes, self.Scales, *small = tensors
+        A, B, C, self.X, self.Y, self.Scales, *small = tensors
         self.P, self.alpha, self.Parts, self.Amax = small
         super().__init__(variant.tile, A, B, variant.b_by_columns, C, variant.kind == "dsrelu")
         self.variant, self.factor = variant, factor
 
     def begin(self) -> None:
         variant, rows = self.variant, self.tile.m
-        types = dict.fromkeys(
-            x for x in (variant.x_dtype, variant.y_dtype) if x not in (None, E4M3)
-        )
-        self.epilogues = {dtype: Epilogue(rows, CHUNK, dtype, self.roles) for dtype in types}
+        types = dict.fromkeys(filter(None, (variant.x_dtype, variant.y_dtype)))
+        row_bytes = STRIP_BYTES // len(types)  # two types share the room that the ring leaves
+        self.epilogues = {x: Epilogue(rows, CHUNK, x, self.roles, row_bytes) for x in types}
         if variant.y_dtype == E4M3:
-            self.quantiser = AlongRows(Strip(self.roles), self.Codes, self.Scales)
+            self.block = InRegisters(self.like_sums)
+            self.scales = fragment((rows, CHUNK // MX_BLOCK), "int32", _one_to_a_lane)
         self.chunk = self.like_sums(CHUNK)
         if variant.has_amax:
             self.bits, self.peaks = (
@@ -156,11 +163,32 @@ class EpilogueBlock(Block):
         if self.variant.has_amax:
             self._raise_amax()
         if dtype == E4M3:
-            for start in range(0, CHUNK, STRIP):
-                self.quantiser.strip.fill(self.chunk, start)
-                self.quantiser.store(job.out, job.top, left + start)
-        elif dtype:
+            for index in range(CHUNK // MX_BLOCK):
+                self._scale_block(index)
+            self._store_scales(job, left // MX_BLOCK)
+        if dtype:
             self.epilogues[dtype].store(self.chunk, self.Y, job.top, left, batch=(job.out,))
+
+    @T.inline
+    @no_type_check
+    def _scale_block(self, index):
+        block = self.block
+        T.copy(self.chunk[:, span(index * MX_BLOCK, MX_BLOCK)], block.values)
+        block.scale()
+        for i, j in T.Parallel(*block.values.shape):
+            self.chunk[i, index * MX_BLOCK + j] = block.values[i, j]
+        for i, j in T.Parallel(*self.scales.shape):
+            self.scales[i, j] = (
+                T.Select(j == index, block.scales[i], self.scales[i, j])
+                if index
+                else block.scales[i]
+            )
+
+    @T.inline
+    @no_type_check
+    def _store_scales(self, job, first):
+        for i, j in T.Parallel(*self.scales.shape):
+            self.Scales[job.out, job.top + i, first + j] = self.scales[i, j]
 
     @T.inline
     @no_type_check
@@ -179,8 +207,8 @@ class EpilogueBlock(Block):
             self.Parts[job.left // self.tile.n, job.out, job.top + i] = self.dp[i]
 
 
-def _dense(name: str, dtype: object, rank: int, *last: int) -> Any:
-    return T.Tensor((*(T.dynamic(f"{name}{axis}") for axis in range(rank)), *last), dtype)
+def _dense(name: str, dtype: object, rank: int) -> Any:
+    return T.Tensor(tuple(T.dynamic(f"{name}{axis}") for axis in range(rank)), dtype)
 
 
 @functools.cache
@@ -188,19 +216,19 @@ def build(variant: Variant) -> Any:
     tile, dtype = variant.tile, variant.dtype
     a_type, b_type, c_type = (dynamic_tensor(name, dtype) for name in "abc")
     x_type = dynamic_tensor("x", variant.x_dtype or dtype)
-    y_type = dynamic_tensor("y", dtype if variant.y_dtype in (None, E4M3) else variant.y_dtype)
-    codes_type, scales_type = _dense("codes", E4M3, 3, MX_BLOCK), _dense("scales", "uint8", 3)
+    y_type = dynamic_tensor("y", variant.y_dtype or dtype)
+    scales_type = _dense("scales", "uint8", 3)
     p_type, parts_type = _dense("p", "float32", 2), _dense("parts", "float32", 3)
 
     @T.prim_func
     @no_type_check
     def epilogue_hopper(
-        A: a_type, B: b_type, C: c_type, X: x_type, Y: y_type, Codes: codes_type,
-        Scales: scales_type, P: p_type, alpha: T.Tensor((1,), "float32"), Parts: parts_type,
+        A: a_type, B: b_type, C: c_type, X: x_type, Y: y_type, Scales: scales_type,
+        P: p_type, alpha: T.Tensor((1,), "float32"), Parts: parts_type,
         Amax: T.Tensor((1,), "int32"), factor: T.float32, N: T.int32, blocks: T.int32,
     ):  # fmt: skip
         with T.Kernel(blocks, threads=roles_of(tile).threads):
-            tensors = A, B, C, X, Y, Codes, Scales, P, alpha, Parts, Amax
+            tensors = A, B, C, X, Y, Scales, P, alpha, Parts, Amax
             sizes = A.shape[1], N, 0
             block = EpilogueBlock(variant, factor, *tensors)
             block.run(functools.partial(Walk, "batch", None, A.shape[0], sizes, blocks, tile))
@@ -212,24 +240,22 @@ def prepare(t: EpilogueTensors, kind: str, factor: float, tile: Tiling) -> launc
     x_dtype, y_dtype = (None if out is None else out.dtype for out in (t.x, t.y))
     given = [each is not None for each in (t.p, t.alpha, t.amax)]
     kernel = build(Variant(tile, kind, t.a.dtype, by_columns(t.b), x_dtype, y_dtype, *given))
-    (batch, m, _), n, quantised = t.a.shape, t.b.shape[1], y_dtype == E4M3
+    (batch, m, _), n = t.a.shape, t.b.shape[1]
     blocks = launch.even_blocks(batch * tile.tiles(m, n), launch.target(t.a).sms)
     layouts = viewer(t.a), viewer(t.b, by_columns(t.b)), *map(viewer, (t.c, t.x, t.y))
     # TileLang has no optional arguments. These stand in for C to Amax, and are never touched.
     matrix, floats = t.a.new_empty(1, 1, 8), t.a.new_empty(1, 1, 1, dtype=torch.float32)
     absent = (
-        *(matrix, matrix, matrix, t.a.new_empty(1, 1, 1, MX_BLOCK, dtype=E4M3)),
-        *(t.a.new_empty(1, 1, 1, dtype=torch.uint8), floats[0], floats[0, 0], floats),
-        t.a.new_empty(1, dtype=torch.int32),
+        *(matrix, matrix, matrix, t.a.new_empty(1, 1, 1, dtype=torch.uint8)),
+        *(floats[0], floats[0, 0], floats, t.a.new_empty(1, dtype=torch.int32)),
     )
 
     def launcher(*tensors: Any) -> None:
         a, b, c, p, alpha, x, y, scales, parts, amax = tensors
-        y, codes = (None, y.view(batch, m, -1, MX_BLOCK)) if quantised else (y, None)
         a, b, *matrices = (view(each) for view, each in zip(layouts, (a, b, c, x, y), strict=True))
         p = p if p is None else p.as_strided((batch, m), (m, 1))
         alpha, amax = (one if one is None else one.as_strided((1,), (1,)) for one in (alpha, amax))
-        given = zip((*matrices, codes, scales, p, alpha, parts, amax), absent, strict=True)
+        given = zip((*matrices, scales, p, alpha, parts, amax), absent, strict=True)
         kernel(a, b, *(other if each is None else each for each, other in given), factor, n, blocks)
 
     return launcher

@@ -1,9 +1,11 @@
-"""Quantise a Hopper block's sums to mxfp8, a strip of 64 columns at a time.
+"""Quantise a Hopper block's sums to mxfp8.
 
-wgmma leaves a thread two neighbours of a row, which would make stores of two bytes. So a strip goes
-through shared memory, still in fp32, and comes back dealt out to suit the blocks.
+Blocks along a row can be scaled where wgmma leaves them. Blocks along a column span two warps. For
+a result with both, a strip of 64 columns goes through shared memory, still in fp32, and comes back
+dealt out to suit each.
 """
 
+from collections.abc import Callable
 from typing import no_type_check
 
 import tilelang.language as T
@@ -31,6 +33,30 @@ def _factor(scale: PrimExpr) -> PrimExpr:
     """1 / the scale. One more bit makes 2^-127 of the exponent 0, and NaN of 255."""
     bits = ((254 - scale) & 255) << 23 | T.Select(scale >= 254, 1 << 22, 0)
     return T.reinterpret(bits, "float32")
+
+
+class InRegisters:
+    """One block of each row, dealt out like wgmma's sums. The caller fills `values`."""
+
+    def __init__(self, like_sums: Callable[..., Buffer]) -> None:
+        self.values, self.bits = like_sums(MX_BLOCK), like_sums(MX_BLOCK, "int32")
+        self.scales = T.alloc_fragment((ROWS,), "int32")
+
+    @T.inline
+    @no_type_check
+    def scale(self):
+        """Find `scales`, and divide by them. A block lies in four lanes: two shuffles suffice."""
+        for i, j in T.Parallel(ROWS, MX_BLOCK):
+            self.bits[i, j] = magnitude_bits(self.values[i, j])
+        T.reduce_max(self.bits, self.scales, dim=1)
+        for i in T.Parallel(ROWS):
+            self.scales[i] = _scale(self.scales[i])
+        for i, j in T.Parallel(ROWS, MX_BLOCK):
+            self.values[i, j] *= _factor(self.scales[i])
+
+    def step(self, row: PrimExpr) -> PrimExpr:
+        """The row's scale as a number."""
+        return _factor((254 - self.scales[row]) & 255)
 
 
 class Strip:

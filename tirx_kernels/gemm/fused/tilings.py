@@ -12,7 +12,6 @@ HEAD, ROTARY = 192, 64  # features of a head, and how many of its last turn
 
 # No tile is taller than a group's alignment. 64 of K makes a slot of A the size of a strip of C.
 HOPPER = Tiling(128, 256, 64, stages=4, warps=8)
-HOPPER_TWO_TYPES = Tiling(128, 256, 64, stages=3, warps=8)  # a second staging area takes a stage
 HOPPER_HEAD = Tiling(128, HEAD, 64, stages=4, warps=8)
 
 # Each fits the 99 KB of the consumer cards, and is a whole number of pairs of runs wide.
