@@ -20,6 +20,10 @@ from tirx_kernels.attention.settings import LOG2E
 from tirx_kernels.launch import ceil_div
 from tirx_kernels.tirx_lite import Roles, TileScheduler
 
+# More than dense attention's. One list can be many times as long as the rest, as for keys that
+# every query sees. The last heads' must start early, or the launch ends with most SMs idle.
+HEADS_TOGETHER = 16
+
 
 class FlexBlock(dense.Block):
     """Its steps go through the list of each head that shares its keys."""
@@ -104,7 +108,7 @@ def build(tile: dense.Tiling, dtype: torch.dtype, endpoints: int) -> Any:
         blocks: T.int32,
     ):
         with T.Kernel(blocks, threads=roles.threads):
-            _, head, rank = TileScheduler(B * Hkv, owners, 1, 1, dense.HEADS_TOGETHER).locate(0)
+            _, head, rank = TileScheduler(B * Hkv, owners, 1, 1, HEADS_TOGETHER).locate(0)
             b = T.alloc_var("int32", init=T.truncdiv(head, Hkv))
             h_kv = T.alloc_var("int32", init=head - b * Hkv)
             group = T.alloc_var("int32", init=T.truncdiv(Hq, Hkv))
