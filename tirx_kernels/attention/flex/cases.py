@@ -14,6 +14,7 @@ BOTH_WAYS = (
     Masked(11, Problem(33, 40, 8, dtype="fp16", layout="misaligned", scale=-0.5)),
     Masked("causal", Problem(8, 0)),
 )
+MANY_HEADS = Masked(3, Problem(8, 260, heads=(7, 7), batch=3))  # more than start together
 THROUGH_AUTOGRAD = Masked("prefix", Problem(24, 20, heads=(2, 1)))
 LARGE = (
     Masked("documents", Problem(2049, 2049, 128, (8, 2), batch=3)),
@@ -64,6 +65,7 @@ OPERATORS = (
         peers=peers.backward("causal"),
         tests=(
             *(masked.backward() for masked in BOTH_WAYS),
+            MANY_HEADS.backward(),
             THROUGH_AUTOGRAD.backward(thorough=True, gpu_only=True),
             *(masked.backward(gpu_only=True) for masked in LARGE),
         ),

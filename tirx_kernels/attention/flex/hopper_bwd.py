@@ -18,11 +18,26 @@ from tirx_kernels.attention.flex.hopper import within
 from tirx_kernels.attention.hopper_pieces import run
 from tirx_kernels.attention.settings import LOG2E
 from tirx_kernels.launch import ceil_div
-from tirx_kernels.tirx_lite import Roles, TileScheduler
+from tirx_kernels.tirx_lite import Roles, place_in_bands
 
-# More than dense attention's. One list can be many times as long as the rest, as for keys that
-# every query sees. The last heads' must start early, or the launch ends with most SMs idle.
-HEADS_TOGETHER = 16
+EARLY_HEADS = 16  # whose longest lists start before any of their others
+
+
+@T.macro
+@no_type_check
+def locate(heads, owners):
+    """This block's head, and the rank of its list by length.
+
+    Keys that every query sees have a list many times as long as the rest. It must start early, or
+    the launch ends with most SMs idle. The rest follow a few heads at a time, to stay in L2.
+    """
+    place = T.get_block_binding()
+    first = T.alloc_var("int32", init=T.truncdiv(place, EARLY_HEADS * owners) * EARLY_HEADS)
+    count = T.alloc_var("int32", init=T.min(EARLY_HEADS, heads - first))
+    later = T.alloc_var("int32", init=place - first * owners - count)
+    head, rank = place_in_bands(T.max(later, 0), count, T.max(owners - 1, 1), dense.HEADS_TOGETHER)
+    own = T.alloc_var("int32", init=first + T.Select(later < 0, later + count, head))
+    return own, T.Select(later < 0, 0, rank + 1)
 
 
 class FlexBlock(dense.Block):
@@ -108,7 +123,7 @@ def build(tile: dense.Tiling, dtype: torch.dtype, endpoints: int) -> Any:
         blocks: T.int32,
     ):
         with T.Kernel(blocks, threads=roles.threads):
-            _, head, rank = TileScheduler(B * Hkv, owners, 1, 1, HEADS_TOGETHER).locate(0)
+            head, rank = locate(B * Hkv, owners)
             b = T.alloc_var("int32", init=T.truncdiv(head, Hkv))
             h_kv = T.alloc_var("int32", init=head - b * Hkv)
             group = T.alloc_var("int32", init=T.truncdiv(Hq, Hkv))
