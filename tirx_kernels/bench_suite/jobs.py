@@ -12,7 +12,7 @@ import torch
 
 import tirx_kernels
 from tirx_kernels import sim, toolchain
-from tirx_kernels.bench_suite import battery, benchmark, own, stress
+from tirx_kernels.bench_suite import autotuning, battery, benchmark, own, stress
 from tirx_kernels.bench_suite.spec import Case, Operator, empty_draw, random_draw
 from tirx_kernels.bench_suite.workers import Rows
 from tirx_kernels.toolchain import Architecture, Compiled, descriptors
@@ -88,8 +88,9 @@ class Warm(_Job):
         with contextlib.suppress(torch.OutOfMemoryError):  # it is timed with the card to itself
             inputs = case.inputs(random_draw("cuda", seed=0))
             case.bind(operator.function)(*inputs)
-            for work, _ in benchmark.stage_peers(operator, case, inputs).values():
-                work()
+            with autotuning.candidates_together():
+                for work, _ in benchmark.stage_peers(operator, case, inputs).values():
+                    work()
         torch.cuda.synchronize()
         return []
 
