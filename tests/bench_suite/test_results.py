@@ -7,15 +7,13 @@ from tirx_kernels import FAMILIES
 from tirx_kernels.bench_suite import results
 from tirx_kernels.bench_suite.jobs import operators
 
-CARDS = dict.fromkeys(FAMILIES, "H100") | {"h200": "H200"}
-ROWS = [row for name in CARDS for row in results.recorded(name)["benchmarks"]]
-UNTIMED = {("gemm_epilogue", "mxfp8 in and out")}  # as docs/performance.md says
+ROWS = [row for name in FAMILIES for row in results.recorded(name)["benchmarks"]]
 
 
-@pytest.mark.parametrize(("name", "card"), CARDS.items())
-def test_a_recorded_run_says_where_it_came_from(name, card):
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_recorded_run_says_where_it_came_from(name):
     run = results.recorded(name)
-    assert card in run["gpu"] and run["driver"] and run["commit"] and run["versions"]["triton"]
+    assert "H100" in run["gpu"] and run["driver"] and run["commit"] and run["versions"]["triton"]
 
 
 def test_each_benchmark_is_recorded_once_and_whole():
@@ -24,7 +22,7 @@ def test_each_benchmark_is_recorded_once_and_whole():
         for op in operators().values()
         for row in op.benchmarks
         for case in row.cases
-        if op.has_run and (op.name, row.name) not in UNTIMED
+        if op.has_run
     ]
     timed = [(row["operator"], row["name"], case["case"]) for row in ROWS for case in row["cases"]]
     assert sorted(timed) == sorted(declared)
